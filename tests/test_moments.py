@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.sparse
 from reference import POLICIES, assert_close, episodes, random_case
 
 import fastpg as pg
@@ -103,6 +104,38 @@ def test_no_baseline_near_the_optimal_one_is_better(criterion, policy):
                 for h in (1, -1)
             )
             assert up == pytest.approx(down, rel=1e-10)  # a parabola is even about its minimum
+
+
+@pytest.mark.parametrize("criterion", ["episodic", "horizon"])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_no_number_near_the_optimal_one_is_better_for_the_total_return(criterion, policy):
+    case = random_case(criterion, policy, entropy=0.1)
+    best = pg.optimal_baseline(case.problem(), case.theta, TotalReturn())
+    up, down = (
+        pg.moments(case.problem(), case.theta, TotalReturn(best + h)).variance.sum()
+        for h in (1, -1)
+    )
+    assert up == pytest.approx(down, rel=1e-10)
+
+
+@pytest.mark.parametrize("criterion", ["discounted", "episodic"])
+@pytest.mark.parametrize(("S", "successors", "horizon"), [(5, 1, 1), (9, 2, 300), (131, 3, 60)])
+def test_optimal_baselines_by_round_trips_over_a_horizon(criterion, S, successors, horizon):
+    case = replace(random_case(criterion, S=S, successors=successors), horizon=horizon)
+    as_features = replace(case, features=np.eye(3 * S).reshape(S, 3, -1)).problem()
+    for estimator in (RewardToGo(), TotalReturn()):
+        assert_close(
+            pg.optimal_baseline(case.problem(), case.theta, estimator),
+            pg.optimal_baseline(as_features, case.theta.ravel(), estimator),
+        )
+
+
+def test_an_optimal_baseline_that_would_take_hours_is_refused():
+    S = 230_000
+    ring = scipy.sparse.csr_array((np.ones(S), (np.arange(S), (np.arange(S) + 1) % S)))
+    problem = pg.Problem(pg.MDP(ring, np.ones((S, 1))), pg.FiniteHorizon(2))
+    with pytest.raises(pg.ModelError, match='"value" baseline'):
+        pg.optimal_baseline(problem, np.zeros((S, 1)), RewardToGo())
 
 
 @pytest.mark.parametrize(

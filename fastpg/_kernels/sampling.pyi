@@ -67,3 +67,12 @@ def credit_recorded(
     following: _Floats,
     size: int,
 ) -> _Floats: ...
+def residuals(
+    chain: Any,
+    gamma: float,
+    here: _Floats,
+    ahead: _Floats,
+    carry: _Floats | None = None,
+    noise: _Floats | None = None,
+) -> _Floats: ...
+def return_chances(chain: Any, transitions: Any, negligible: _Floats, workers: int) -> _Floats: ...

@@ -1,16 +1,18 @@
-"""Monte Carlo: episodes, estimators and learning from them."""
+"""Monte Carlo: episodes, estimators, their exact moments, and learning from them."""
 
 from libc.math cimport exp, pow
 
 include "simd.pxi"
 include "memory.pxi"
 include "threads.pxi"
+include "twofold.pxi"
 include "rows.pxi"
 include "policy.pxi"
 include "random.pxi"
 include "tape.pxi"
 include "episodes.pxi"
 include "learning.pxi"
+include "moments.pxi"
 
 
 def credit_recorded(

@@ -16,17 +16,6 @@ def levels(start: _Ints, column: _Ints, sources: NDArray[np.uint8]) -> _Ints: ..
 def twins(
     start: _Ints, column: _Ints, probability: _Floats, reward: _Floats, reward_low: _Floats
 ) -> _Ints: ...
-def residuals(
-    start: _Ints,
-    column: _Ints,
-    probability: _Floats,
-    outcome_reward: _Floats | None,
-    reward: _Floats,
-    gamma: float,
-    here: _Floats,
-    ahead: _Floats,
-    carry: _Floats | None,
-) -> tuple[_Floats, _Floats, _Floats]: ...
 def collapse(start: _Ints, column: _Ints, value: _Floats, weight: _Floats) -> _Floats: ...
 def round_trips(start: _Ints, column: _Ints, value: _Floats, back: _Floats) -> _Floats: ...
 def back_up(

@@ -4,12 +4,10 @@ Outcomes are compressed sparse rows: pair i = s·A + a owns entries start[i] to 
 """
 
 from libc.math cimport INFINITY
-from libc.stdint cimport int32_t, int64_t, uint8_t
 
 import numpy as np
 
-ctypedef Py_ssize_t index
-
+include "simd.pxi"
 include "twofold.pxi"
 include "symbolic.pxi"
 
@@ -136,53 +134,6 @@ def twins(
                         twin[s, a] = twin[s, b]
                         break
     return np.asarray(twin)
-
-
-def residuals(
-    const int64_t[::1] start not None,
-    const int32_t[::1] column not None,
-    const double[::1] probability not None,
-    const double[::1] outcome_reward,
-    const double[:, ::1] reward not None,
-    double gamma,
-    const double[::1] here not None,
-    const double[::1] ahead not None,
-    const double[::1] carry,
-):
-    """The mean and spread of δ = r + γ·ahead(s′) − here(s) + carry(s′) over each pair's outcomes.
-
-    Returns the mean and the variance of each pair, and p·(δ − mean) for each outcome. The values
-    cancel in double-double, so that a large offset costs nothing. With no carry, only the mean.
-    """
-    cdef index s, i, k, A = reward.shape[1]
-    cdef double[::1] mean = np.zeros(reward.size), variance = np.zeros(reward.size)
-    cdef bint spread = carry is not None
-    cdef double[::1] noise = np.empty(len(column) * spread)
-    cdef double[:, ::1] later = np.empty((len(ahead), 2))
-    cdef double total, square, paid, delta
-    cdef bint by_outcome = outcome_reward is not None
-    cdef Twofold step
-    with nogil:
-        for s in range(ahead.shape[0]):
-            step = exact_product(gamma, ahead[s])
-            later[s, 0], later[s, 1] = step.high, step.low + (carry[s] if spread else 0)
-        for s in range(reward.shape[0]):
-            for i in range(s * A, (s + 1) * A):
-                total, square, paid = 0, 0, reward[s, i - s * A]
-                for k in range(start[i], start[i + 1]):
-                    step = exact_sum(later[column[k], 0], -here[s])
-                    if by_outcome:
-                        paid = outcome_reward[k]
-                    delta = (step.high + paid) + (step.low + later[column[k], 1])
-                    total += probability[k] * delta
-                    if spread:
-                        noise[k] = delta
-                for k in range(start[i], start[i + spread]):
-                    delta = noise[k] - total
-                    noise[k] = probability[k] * delta
-                    square += noise[k] * delta
-                mean[i], variance[i] = total, square
-    return np.asarray(mean), np.asarray(variance), np.asarray(noise)
 
 
 def collapse(

@@ -6,10 +6,15 @@ cdef struct Twofold:
     double high, low
 
 
+cdef inline real lost_in_sum(real a, real b) noexcept nogil:
+    """a + b, less its rounded value."""
+    cdef real total = a + b
+    cdef real part = total - a
+    return (a - (total - part)) + (b - part)
+
+
 cdef inline Twofold exact_sum(double a, double b) noexcept nogil:
-    cdef double total = a + b
-    cdef double part = total - a
-    return Twofold(total, (a - (total - part)) + (b - part))
+    return Twofold(a + b, lost_in_sum(a, b))
 
 
 cdef inline Twofold exact_product(double a, double b) noexcept nogil:

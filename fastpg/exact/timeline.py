@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import tables
-from fastpg.arguments import FloatArray, sums_by
+from fastpg._kernels import sampling, tables
+from fastpg.arguments import FloatArray, cpu_count, require_memory, sums_by
+from fastpg.errors import TooLargeError
 from fastpg.exact.dynamics import Dynamics
-from fastpg.model.sparse import Sparse
+from fastpg.model.sparse import Sparse, is_sparse
+
+MOST_RETURN_WORK = 5e10  # some seconds for each step of the horizon
 
 
 class Timeline:
@@ -22,6 +25,7 @@ class Timeline:
         sight = self.chain.sight
         self.state, self.seen = sight.row_of_entries(), sight.column
         self.chance = sight.value[:, None] * dynamics.pi[self.seen]  # Pr(o, a | s)
+        self._inverses: dict[float, FloatArray] = {}
 
     def by_state(self, by_choice: FloatArray) -> FloatArray:
         """Sum (..., choices, A) over each state's observations."""
@@ -31,7 +35,8 @@ class Timeline:
 
     def mean(self, by_choice: FloatArray) -> FloatArray:
         """E[x(o, a) | s]."""
-        return self.by_state(self.chance * by_choice).sum(-1)
+        means = np.einsum("...ca,ca->...c", by_choice, self.chance)
+        return self.by_state(means[..., None])[..., 0]
 
     def by_observation(self, by_choice: FloatArray) -> FloatArray:
         """Sum (choices, A) over each observation's states."""
@@ -85,12 +90,35 @@ class Timeline:
         x = np.zeros((self.steps, self.chain.n))
         x[0] = first
         if not self.horizon:
-            return self.dynamics.solve(x[0] + (0 if inflow is None else inflow[0]), discount, True)[
-                None
-            ]
+            source = x[0] if inflow is None else x[0] + inflow[0]
+            return self.dynamics.solve(source, discount, True)[None]
         if inflow is not None:
             x[1:] = inflow[:-1]
         flows = discount * self.transitions.T
         for t in range(1, self.horizon):
             x[t] += flows @ x[t - 1]
         return x
+
+    def inverse(self, discount: float) -> FloatArray:
+        """Σ_t (discount·P_π)^t, without a horizon."""
+        if discount not in self._inverses:
+            require_memory(64 * self.chain.n**2, f"The exact variance on {self.chain.n:,} states")
+            self._inverses[discount] = self.dynamics.inverse(discount)
+        return self._inverses[discount]
+
+    def return_chances(self, weights: FloatArray) -> FloatArray:
+        """Pr(s_{k+1} = s | s_0 = s, a_0 = a), as (lags, n, A), for a sum with these weights.
+
+        Once the chain has forgotten its start, so that a no longer matters, the rest are left out.
+        """
+        negligible = 1e-13 / (np.cumsum(weights[::-1])[::-1] + 1e-300)
+        flows = self.transitions
+        if flows.size * self.chain.n > MOST_RETURN_WORK:
+            raise TooLargeError(
+                f"The optimal baseline over a horizon is limited to {MOST_RETURN_WORK:.0e} states "
+                f"times transitions, and this model has {self.chain.n:,} and {flows.size:,}. "
+                'Use the "value" baseline.'
+            )
+        rows = Sparse.of("P", flows) if is_sparse(flows) else np.ascontiguousarray(flows)
+        workers = cpu_count() if flows.size * self.chain.n > 1e5 else 1
+        return sampling.return_chances(self.chain, rows, negligible, workers)

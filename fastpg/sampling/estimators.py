@@ -14,11 +14,11 @@ from fastpg.arguments import FloatArray, as_flag, as_floats, as_instance, as_num
 from fastpg.errors import ModelError
 from fastpg.exact.curvature import CompatibleCritic
 from fastpg.model.policies import Policy
+from fastpg.sampling.baseline import best_baseline
 from fastpg.sampling.recorded import policy_for, recorded_sums
 from fastpg.sampling.rule import COUPLINGS, Rule
 from fastpg.sampling.setting import OnModel, OnRecordings, as_trajectories
 from fastpg.sampling.trajectories import Trajectories
-from fastpg.sampling.variance import best_baseline
 
 Setting: TypeAlias = OnModel | OnRecordings
 BASELINES = ("value", "optimal", *COUPLINGS)

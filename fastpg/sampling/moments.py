@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike
 from fastpg.arguments import FloatArray, as_count, require_memory
 from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
+from fastpg.sampling.baseline import best_baseline
+from fastpg.sampling.centred import Centred
 from fastpg.sampling.estimators import Estimator, RewardToGo, TotalReturn, as_estimator
+from fastpg.sampling.routes import route_for
 from fastpg.sampling.setting import OnModel
-from fastpg.sampling.variance import Centred, best_baseline
 
 
 class Moments:
@@ -41,7 +43,7 @@ class Moments:
                 f"No exact variance is implemented for {self._missing}. Its `mean` and `bias` are "
                 "exact, and `estimate` gives a standard error."
             )
-        return self._centred.route.second_moment(self._centred.weights(), outer)
+        return route_for(self._centred).second_moment(self._centred.weights(), outer)
 
     @cached_property
     def variance(self) -> FloatArray:

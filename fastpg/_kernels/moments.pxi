@@ -1,0 +1,155 @@
+# The passes of the exact moments that are long enough to need SIMD or threads.
+
+cdef inline real residual(real high, real low, real here, real paid) noexcept nogil:
+    """paid + (high + low) − here. The values cancel exactly, so that an offset costs nothing."""
+    return ((high - here) + paid) + (lost_in_sum[real](high, -here) + low)
+
+
+cdef inline double mean_residual(
+    const Rows* outcomes, index pair, const double* paid, double reward, double here,
+    const double* high, const double* low, double* each,
+) noexcept nogil:
+    cdef index j, k, first = outcomes.start[pair], last = outcomes.start[pair + 1]
+    cdef index vectors = vectors_in(high, last - first)
+    cdef const int32_t* column = outcomes.column
+    cdef lanes deltas, totals = splat(0)
+    cdef double delta, total = 0
+    for j in range(vectors):
+        k = first + j * WIDTH
+        deltas = residual(
+            gather(high, column + k), gather(low, column + k), splat(here),
+            (<const lanes*>(paid + k))[0] if paid else splat(reward),
+        )
+        totals += (<const lanes*>(outcomes.value + k))[0] * deltas
+        if each:
+            (<lanes*>(each + k))[0] = deltas
+    for k in range(first + vectors * WIDTH, last):
+        delta = residual(high[column[k]], low[column[k]], here, paid[k] if paid else reward)
+        total += outcomes.value[k] * delta
+        if each:
+            each[k] = delta
+    return total + lane_sum(totals)
+
+
+cdef inline double spread_about(
+    double mean, const double* probability, double* x, index count
+) noexcept nogil:
+    """Replace x by p·(x − mean), and return the variance."""
+    cdef index k, vectors = vectors_in(x, count)
+    cdef lanes* y = <lanes*>x
+    cdef lanes deltas, squares = splat(0)
+    cdef double delta, square = 0
+    for k in range(vectors):
+        deltas = y[k] - mean
+        y[k] = (<const lanes*>probability)[k] * deltas
+        squares += y[k] * deltas
+    for k in range(vectors * WIDTH, count):
+        delta = x[k] - mean
+        x[k] = probability[k] * delta
+        square += x[k] * delta
+    return square + lane_sum(squares)
+
+
+def residuals(
+    chain,
+    double gamma,
+    const double[:, :] here not None,
+    const double[:, :] ahead not None,
+    const double[:, :] carry=None,
+    double[:, ::1] noise=None,
+):
+    """The mean of δ = r + γ·ahead(s′) − here(s) + carry(s′) for each time and pair.
+
+    Given `noise`, fill it with p·(δ − mean) for each outcome, and return the variances instead.
+    """
+    cdef Memory memory = Memory()
+    cdef Rows outcomes = rows_of(memory, chain.outcomes)
+    cdef const double* paid = <double*>memory.hold(chain.outcome_reward)
+    cdef const double* reward = <double*>memory.hold(chain.reward)
+    cdef index t, s, i, k, n = chain.n, A = chain.actions
+    cdef double* high = memory.take(n + 1)
+    cdef double* low = memory.take(n + 1)
+    cdef double* each = NULL
+    cdef double[:, ::1] result = np.empty((len(here), n * A))
+    cdef double mean
+    cdef Twofold later
+    cdef Watch watch
+    start_watch(&watch)
+    with nogil:
+        for t in range(here.shape[0]):
+            for s in range(n):
+                later = exact_product(gamma, ahead[t, s])
+                high[s], low[s] = later.high, later.low + (0 if carry is None else carry[t, s])
+            if noise is not None:
+                each = &noise[t, 0]
+            for s in range(n):
+                for i in range(s * A, (s + 1) * A):
+                    mean = mean_residual(&outcomes, i, paid, reward[i], here[t, s], high, low, each)
+                    k = outcomes.start[i]
+                    result[t, i] = mean if not each else spread_about(
+                        mean, outcomes.value + k, each + k, outcomes.start[i + 1] - k
+                    )
+            if stopped(&watch, 4 * outcomes.start[n * A]):
+                break
+    raise_if_stopped(&watch)
+    return np.asarray(result).reshape(-1, n, A)
+
+
+cdef struct Returns:
+    Rows transitions, outcomes
+    index n, actions, lags
+    bint ends
+    const double* negligible
+    lanes* scratch
+    double* chances
+    int64_t* needed
+
+
+cdef void returns_task(void* job, index task, index worker, Watch* watch) noexcept nogil:
+    """Each lane follows the chance of being in one state k steps later, from every state."""
+    cdef const Returns* r = <Returns*>job
+    cdef index s, a, k, n = r.n, A = r.actions, length = padded(n + 1), first = task * WIDTH
+    cdef lanes* x = r.scratch + 2 * worker * length
+    cdef lanes* y = x + length
+    cdef lanes chance, most, least
+    fill_padded(x, 2 * length)
+    for s in range(first, min(first + WIDTH, n)):
+        lane_at(x + s, s - first)[0] = 1
+    for k in range(r.lags):
+        most, least = x[0], splat(0) if r.ends else x[0]
+        for s in range(n):
+            most, least = larger(x[s], most), smaller(x[s], least)
+        most -= least
+        if largest(<double*>&most, WIDTH) <= r.negligible[k]:
+            return
+        for s in range(first, min(first + WIDTH, n)):
+            for a in range(s * A, (s + 1) * A):
+                multiply(&r.outcomes, r.outcomes.value, a, 1, x, &chance)
+                r.chances[k * n * A + a] = lane_at(&chance, s - first)[0]
+        r.needed[task] = k + 1
+        multiply(&r.transitions, r.transitions.value, 0, n, x, y)
+        x, y = y, x
+        if stopped(watch, 4 * (row_start(&r.transitions, n) + n) + 20):
+            return
+
+
+def return_chances(chain, transitions, negligible, index workers):
+    """Pr(s_{k+1} = s | s_0 = s, a_0 = a), as (lags, n, A).
+
+    A state's chances are 0 from the lag k at which no start changes them by over negligible[k].
+    """
+    cdef Memory memory = Memory()
+    cdef Returns job
+    cdef Watch watch
+    cdef index tasks = (chain.n + WIDTH - 1) // WIDTH
+    chances, needed = np.zeros((len(negligible), *chain.reward.shape)), np.zeros(tasks, np.int64)
+    job.transitions, job.outcomes = rows_of(memory, transitions), rows_of(memory, chain.outcomes)
+    job.n, job.actions, job.lags, job.ends = chain.n, chain.actions, len(negligible), chain.ends
+    job.negligible, job.chances = <double*>data(negligible), <double*>data(chances)
+    job.scratch = <lanes*>memory.take(2 * workers * padded(job.n + 1) * WIDTH)
+    job.needed = <int64_t*>data(needed, cnp.NPY_INT64)
+    start_watch(&watch)
+    with nogil:
+        run_tasks(returns_task, &job, tasks, workers, &watch)
+    raise_if_stopped(&watch)
+    return chances[: needed.max()]
