@@ -13,6 +13,11 @@ with needs("jax"):
     import jax
     import jax.numpy as jnp
 
+try:  # it saves 0.1 ms a call, but is experimental and not in every release
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:
+    buffer_callback = None
+
 __all__ = ["objective"]
 
 
@@ -42,7 +47,14 @@ def _on_host(problem: Problem, theta: Any, with_gradient: bool) -> Any:
         return jax.device_put(compute(theta))
     shapes = [theta.shape[: -len(problem.theta_shape)], theta.shape][: 1 + with_gradient]
     types = tuple(jax.ShapeDtypeStruct(shape, theta.dtype) for shape in shapes)
-    return jax.pure_callback(compute, types, theta, vmap_method="expand_dims")
+    if buffer_callback is None or jax.default_backend() != "cpu":
+        return jax.pure_callback(compute, types, theta, vmap_method="expand_dims")
+
+    def fill(_context: Any, buffers: Any, x: Any) -> None:
+        for buffer, result in zip(buffers, compute(np.asarray(x)), strict=True):
+            np.asarray(buffer)[...] = result
+
+    return buffer_callback(fill, types, vmap_method="expand_dims")(theta)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -55,9 +67,14 @@ def _value_and_grad(problem: Problem, theta: Any) -> Any:
     return _on_host(problem, theta, True)
 
 
+@partial(jax.jit, static_argnums=2)  # one dispatch, when `grad` runs outside `jit`
+def _inner(gradient: Any, tangent: Any, batch_axes: int) -> Any:
+    return jnp.sum(gradient * tangent, range(batch_axes, gradient.ndim))
+
+
 def _first_derivative(problem: Problem, primals: Any, tangents: Any) -> Any:
     value, gradient = _value_and_grad(problem, *primals)
-    return value, jnp.sum(gradient * tangents[0], range(value.ndim, gradient.ndim))
+    return value, _inner(gradient, tangents[0], value.ndim)
 
 
 def _second_derivative(*_: Any) -> Any:

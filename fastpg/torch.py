@@ -27,11 +27,12 @@ def objective(problem: Problem, theta: "torch.Tensor") -> "torch.Tensor":
 
 
 def _array(tensor: Any) -> Any:
-    return tensor.detach().to("cpu", torch.float64).numpy()
+    return (tensor if tensor.dtype is torch.float64 else tensor.cpu().double()).numpy(force=True)
 
 
 def _like(theta: Any, array: Any) -> Any:
-    return torch.as_tensor(array, dtype=theta.dtype, device=theta.device)
+    tensor = torch.from_numpy(np.asarray(array))
+    return tensor if theta.dtype is torch.float64 and theta.is_cpu else tensor.to(theta)
 
 
 class _Objective(torch.autograd.Function):  # type: ignore[misc]
@@ -49,7 +50,9 @@ class _Objective(torch.autograd.Function):  # type: ignore[misc]
         gradient = ctx.gradient
         if torch.is_grad_enabled():  # a second derivative may follow
             gradient = _Gradient.apply(*ctx.saved_tensors, gradient, ctx.problem)
-        return weight.reshape(weight.shape + (1,) * (gradient.ndim - weight.ndim)) * gradient, None
+        if weight.ndim:
+            weight = weight.reshape(weight.shape + (1,) * (gradient.ndim - weight.ndim))
+        return weight * gradient, None
 
 
 class _Gradient(torch.autograd.Function):  # type: ignore[misc]
