@@ -5,6 +5,8 @@
 #define FASTPG_SIMD_H
 
 #include <math.h>
+#include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 
 /* The kernels pass constants to `inline` functions to specialise them, so inlining is no hint. */
@@ -126,5 +128,25 @@ static inline uint64_t wide_product(uint64_t a, uint64_t b, uint64_t *low) {
 #else
 #define has_avx2() 0
 #endif
+
+/* Linux may queue a new thread behind its maker for milliseconds, beside an idle processor. */
+static inline int start_elsewhere(pthread_t *thread, void *(*run)(void *), void *argument) {
+#ifdef __GLIBC__
+    cpu_set_t allowed, others;
+    pthread_attr_t place;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0 && pthread_attr_init(&place) == 0) {
+        others = allowed;
+        CPU_CLR(sched_getcpu(), &others);
+        pthread_attr_setaffinity_np(&place, sizeof others, &others);
+        int failed = pthread_create(thread, &place, run, argument);
+        pthread_attr_destroy(&place);
+        if (!failed) {
+            pthread_setaffinity_np(*thread, sizeof allowed, &allowed); /* it is free to move on */
+            return 0;
+        }
+    }
+#endif
+    return pthread_create(thread, NULL, run, argument);
+}
 
 #endif

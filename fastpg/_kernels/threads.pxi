@@ -5,11 +5,11 @@ from posix.unistd cimport usleep
 cdef extern from "<pthread.h>" nogil:
     ctypedef struct pthread_t:
         pass
-    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
     int pthread_join(pthread_t, void**)
     int sched_yield()
 
 cdef extern from "simd.h" nogil:
+    int start_elsewhere(pthread_t*, void* (*)(void*) noexcept nogil, void*)
     index fetch_add(index* counter, index n)
     index atomic_read(index* counter)
 
@@ -83,7 +83,7 @@ cdef void run_tasks(Task run, void* job, index tasks, index workers, Watch* watc
     cdef pthread_t[MOST_THREADS] threads
     cdef index i, started = 0, waits = 0
     for i in range(min(workers, tasks, MOST_THREADS) - 1):
-        started += pthread_create(&threads[started], NULL, helper, &team) == 0
+        started += start_elsewhere(&threads[started], helper, &team) == 0
     take_tasks(&team, 0, watch)
     while atomic_read(&team.finished) < started:
         waits += 1
