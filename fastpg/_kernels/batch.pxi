@@ -87,7 +87,13 @@ cdef void store_results(
     cdef const Model* m = b.crew.m
     cdef index size = m.policy.size, cells = m.policy.observations * m.actions, n = m.n
     cdef index field
+    # Of an accepted gradient's report, only the first and last fields are read.
+    cdef bint brief = False
+    if real is lanes:
+        brief = b.wanted == GRADIENT and not lane_sum((<lanes*>w.report)[<int>STATUS])
     for field in range(<int>FIELDS):
+        if brief and <int>OBJECTIVE < field < <int>STATUS:
+            continue
         if count == lane_count(like):
             (<real*>(b.report + field * b.crew.runs + i))[0] = (<real*>w.report)[field]
         else:

@@ -43,13 +43,15 @@ cdef class Engine:
         m.horizon, m.classes, m.gamma = layout.horizon, layout.classes, layout.gamma
         m.entropy, m.offset, m.reward_size = layout.entropy, layout.offset, layout.reward_size
         m.rounding, m.depth, m.careful_first = rounding, layout.depth, layout.careful_first
-        m.plain, m.even = layout.plain, layout.even
+        m.plain, m.even, m.centred_size = layout.plain, layout.even, layout.centred_size
         m.policy = policy_of(memory, layout.table)
         m.sight, m.outcomes = rows_of(memory, chain.sight), rows_of(memory, chain.outcomes)
         m.moves = m.outcomes
         if layout.dense:
             m.moves = dense_rows(memory, &m.outcomes, m.n * m.actions, m.width)
             m.slots = m.pattern = m.moves
+            if not m.horizon and m.n * m.actions * m.width <= 2**15:  # both fit in the cache
+                m.contrasts = contrast_rows(memory, &m.moves, m.n, m.actions)
         elif layout.horizon or plan is not None or budget:
             m.pattern, m.slots = rows_of(memory, layout.pattern), rows_of(memory, layout.slots)
         m.start, m.centred = <double*>memory.hold(chain.start), <double*>memory.hold(layout.centred)
@@ -192,6 +194,18 @@ cdef Rows dense_rows(Memory memory, const Rows* sparse, index count, index width
     for i in range(count):
         for k in range(sparse.start[i], sparse.start[i + 1]):
             value[i * width + sparse.column[k]] += sparse.value[k]
+    return Rows(width, NULL, NULL, value)
+
+
+cdef Rows contrast_rows(Memory memory, const Rows* dense, index n, index A) except *:
+    cdef index s, a, j, width = dense.width
+    cdef double* value = memory.take(n * (A - 1) * width)
+    cdef const double* first
+    for s in range(n):
+        first = dense.value + s * A * width
+        for a in range(1, A):
+            for j in range(width):
+                value[(s * (A - 1) + a - 1) * width + j] = first[a * width + j] - first[j]
     return Rows(width, NULL, NULL, value)
 
 

@@ -152,13 +152,10 @@ cdef void evaluate_horizon(
             return
 
     cdef real* q = <real*>w.q
-    cdef real* q_error = <real*>w.q_error
-    multiply(&m.moves, m.moves.value, 0, n * A, worst, q_error)
     for s in range(n):
         u = <real*>w.pairs + row_start(&m.pattern, s)
         multiply(&m.slots, m.slots.value, s * A, A, u, q + s * A)
         shift = reciprocal(occupancy[s] + TINY) * m.gamma
         for a in range(s * A, (s + 1) * A):
             q[a] = q[a] * shift + m.centred[a]
-            q_error[a] = q_error[a] * m.gamma + rounding * fabs(m.centred[a])
-    apply_theorem(m, w, occupancy, <real*>w.d_error, rounding, True)
+    set_gradient(m, w, occupancy, worst, rounding)

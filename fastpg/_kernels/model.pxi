@@ -38,7 +38,7 @@ cdef struct Model:
     index classes  # recurrent classes under average reward, else 0
     double gamma, entropy
     double offset  # taken out of `centred`, which it leaves smaller everywhere
-    double reward_size
+    double reward_size, centred_size  # the largest of each
     double rounding, depth  # a solve's relative error is EPS·(rounding + depth / 2) at most
     bint ends, noisy
     bint even  # the states have values of much the same size
@@ -48,6 +48,7 @@ cdef struct Model:
     Rows sight  # Pr(o | s)
     Rows outcomes  # Pr(s′ | s, a), sparse
     Rows moves  # the same, dense where that is faster
+    Rows contrasts  # of a small dense model: each later action's row less the first action's
     Rows pattern  # of the flows W = γ·P_π
     Rows slots  # `moves`, with each column replaced by its place in the row of `pattern`
     const double* start

@@ -49,11 +49,11 @@ cdef inline void logit_gaps(
 
 
 cdef inline void exponentials(const real* gap, index n, real* out) noexcept nogil:
-    cdef index j, count = vectors_in(gap, padded(n)), whole = count - count % 6
-    for j in range(0, whole, 6):
-        exp_lanes(<const lanes*>gap + j, <lanes*>out + j, 6)
-    for j in range(whole, count - 1, 2):
-        exp_lanes(<const lanes*>gap + j, <lanes*>out + j, 2)
+    cdef index j, count = vectors_in(gap, padded(n))
+    for j in range(0, count - 3, 4):
+        exp_lanes(<const lanes*>gap + j, <lanes*>out + j, 4)
+    if count & 2:
+        exp_lanes(<const lanes*>gap + (count & ~3), <lanes*>out + (count & ~3), 2)
     if count & 1:
         exp_lanes(<const lanes*>gap + count - 1, <lanes*>out + count - 1, 1)
 

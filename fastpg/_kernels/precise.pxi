@@ -7,7 +7,7 @@ cdef void set_precise_policy(const Model* m, Work* w) noexcept nogil:
     """Set π from w.theta, with each probability right to its last digits."""
     cdef const Policy* policy = &m.policy
     cdef const Rows* features = &policy.features
-    cdef index o, a, k, first, A = m.actions
+    cdef index s, o, a, k, first, A = m.actions
     cdef const double* available
     cdef double* low = w.logit_error
     cdef Twofold logit, term, top
@@ -34,7 +34,8 @@ cdef void set_precise_policy(const Model* m, Work* w) noexcept nogil:
     for a in range(policy.observations * A):
         w.pi[a] += w.pi[a] * low[a]
     mix_observations(m, w, w.pi)
-    mix_rewards(m, w, w.reward, A, 0, m.n)
+    for s in range(m.n):
+        mix_rewards(m, w, w.reward, A, s)
 
 
 cdef inline index column_of(const Rows* rows, index first, index k) noexcept nogil:
@@ -49,7 +50,7 @@ cdef void apply_theorem_precisely(
     cdef index o, a, k, top, first, A = m.actions
     cdef Twofold* total = <Twofold*>w.logits
     cdef Twofold rest
-    apply_theorem(m, w, d, d_error, m.rounding * EPS, False)
+    apply_theorem(m, w, d, d_error, m.rounding * EPS)
     if features.value == NULL:
         return
     memset(total, 0, padded(m.policy.size) * sizeof(Twofold))

@@ -73,45 +73,43 @@ cdef inline real dot(const entry* row, const real* x, index n) noexcept nogil:
 
 
 # Spreading each of the model's numbers over the lanes would take a load for every multiply-add.
-# Loading two at once, and using them straight and crossed, halves that.
+# Loading two at once, once for the even lanes and once for the odd, halves that.
 
 cdef inline void dot4_by_pairs(
     const double* row, index stride, const lanes* x, index n, lanes* out
 ) noexcept nogil:
-    cdef lanes[4] straight, crossed
-    cdef lanes pair, x_straight, x_crossed
+    cdef lanes[4] even, odd
+    cdef lanes pair, x_even, x_odd
     cdef index i, j
     for i in range(4):
-        straight[i] = crossed[i] = splat(0)
+        even[i] = odd[i] = splat(0)
     for j in range(0, n, 2):
-        x_straight, x_crossed = alternate(x[j], x[j + 1]), swap_pairs(alternate(x[j + 1], x[j]))
+        x_even, x_odd = evens(x[j], x[j + 1]), odds(x[j], x[j + 1])
         for i in range(4):
             pair = splat_pair(row + i * stride + j)
-            straight[i] += pair * x_straight
-            crossed[i] += pair * x_crossed
+            even[i] += pair * x_even
+            odd[i] += pair * x_odd
     for i in range(4):
-        out[i] = straight[i] + swap_pairs(crossed[i])
+        out[i] = evens(even[i], odd[i]) + odds(even[i], odd[i])
 
 
 cdef inline void combine4_by_pairs(
     const lanes* weight, const double* row, index stride, lanes* y, index n, bint add
 ) noexcept nogil:
-    cdef lanes[4] own, other
-    cdef lanes pair, straight, crossed
+    cdef lanes[4] even_weight, odd_weight
+    cdef lanes pair, even, odd
     cdef index i, j
     for i in range(4):
-        own[i], other[i] = weight[i], swap_pairs(weight[i])
+        even_weight[i], odd_weight[i] = evens(weight[i], weight[i]), odds(weight[i], weight[i])
     for j in range(0, n, 2):
         pair = splat_pair(row + j)
-        straight, crossed = pair * own[0], pair * other[0]
+        even, odd = pair * even_weight[0], pair * odd_weight[0]
         for i in range(1, 4):
             pair = splat_pair(row + i * stride + j)
-            straight += pair * own[i]
-            crossed += pair * other[i]
-        crossed = swap_pairs(crossed)
-        straight, crossed = alternate(straight, crossed), alternate(crossed, straight)
-        y[j] = y[j] + straight if add else straight
-        y[j + 1] = y[j + 1] + crossed if add else crossed
+            even += pair * even_weight[i]
+            odd += pair * odd_weight[i]
+        y[j] = y[j] + evens(even, odd) if add else evens(even, odd)
+        y[j + 1] = y[j + 1] + odds(even, odd) if add else odds(even, odd)
 
 
 cdef inline void dot4(
@@ -122,17 +120,19 @@ cdef inline void dot4(
         dot4_by_pairs(row, stride, x, n, out)
         return
     cdef const lanes* y = <const lanes*>x
-    cdef lanes a = splat(0), b = a, c = a, d = a
-    cdef index j
-    for j in range(vectors_in(x, n)):
-        a += vector_at(row, x, j) * y[j]
-        b += vector_at(row + stride, x, j) * y[j]
-        c += vector_at(row + 2 * stride, x, j) * y[j]
-        d += vector_at(row + 3 * stride, x, j) * y[j]
+    cdef lanes[8] sums  # lanes go two columns at a time, so that no sum waits for itself
+    cdef index i, j, k, step = 1 if real is double else 2
+    for i in range(8):
+        sums[i] = splat(0)
+    for j in range(vectors_in(x, n) >> (step - 1)):
+        for k in range(step):
+            for i in range(4):
+                sums[4 * k + i] += vector_at(row + i * stride, x, step * j + k) * y[step * j + k]
     if real is double:
-        lane_sums(a, b, c, d, out)
+        lane_sums(sums[0], sums[1], sums[2], sums[3], out)
     else:
-        out[0], out[1], out[2], out[3] = a, b, c, d
+        for i in range(4):
+            out[i] = sums[i] + sums[4 + i]
 
 
 cdef inline void sum4(const real* row, index stride, index n, real* out) noexcept nogil:

@@ -40,8 +40,8 @@ static inline lanes magnitude_lanes(lanes a) { return lanes_of(bits_of(a) & (UIN
 
 #if WIDTH == 4
 static inline lanes splat_pair(const double *x) { return _mm256_broadcast_pd((const __m128d *)x); }
-static inline lanes swap_pairs(lanes a) { return _mm256_permute_pd(a, 5); }
-static inline lanes alternate(lanes even, lanes odd) { return _mm256_blend_pd(even, odd, 10); }
+static inline lanes evens(lanes a, lanes b) { return _mm256_unpacklo_pd(a, b); }
+static inline lanes odds(lanes a, lanes b) { return _mm256_unpackhi_pd(a, b); }
 /* Through the intrinsics, GCC 12 adds a second comparison, and shuffles for scalars. */
 #define BLEND(compare) \
     __asm__(compare " %2, %1, %0" : "=x"(same) : "x"(a), "x"(b)); \
@@ -79,8 +79,8 @@ static inline void transpose(const double *x, int64_t x_step, double *y, int64_t
 }
 #else
 static inline lanes splat_pair(const double *x) { return *(const lanes *)x; }
-static inline lanes swap_pairs(lanes a) { return (lanes){a[1], a[0]}; }
-static inline lanes alternate(lanes even, lanes odd) { return (lanes){even[0], odd[1]}; }
+static inline lanes evens(lanes a, lanes b) { return (lanes){a[0], b[0]}; }
+static inline lanes odds(lanes a, lanes b) { return (lanes){a[1], b[1]}; }
 static inline lanes if_equal_lanes(lanes a, lanes b, lanes yes, lanes no) {
     words same = bits_of(a == b);
     return lanes_of((bits_of(yes) & same) | (bits_of(no) & ~same));

@@ -16,8 +16,8 @@ ctypedef fused real:
 cdef extern from "simd.h" nogil:
     lanes splat(double c)
     lanes splat_pair(const double* x)  # x0 x1 x0 x1
-    lanes swap_pairs(lanes a)  # a1 a0 a3 a2
-    lanes alternate(lanes a, lanes b)  # a0 b1 a2 b3
+    lanes evens(lanes a, lanes b)  # a0 b0 a2 b2
+    lanes odds(lanes a, lanes b)  # a1 b1 a3 b3
     lanes opaque(lanes x)
     words bits_of(lanes x)
     lanes lanes_of(words x)
@@ -98,31 +98,32 @@ cdef inline double* lane_at(const real* x, index lane) noexcept nogil:
     return <double*>x + lane
 
 
-# 1 + r + r²·(a Chebyshev fit), which is eʳ to 2e-17 for |r| ≤ log(2) / 2.
-cdef double[12] SERIES = [
-    1.0, 1.0, 0.5000000000000001, 0.16666666666666669, 0.04166666666662413,
-    0.008333333333330062, 0.0013888888917213717, 0.00019841269863053618, 2.4801521295954376e-05,
-    2.7557268459997064e-06, 2.7620088445409746e-07, 2.510038549551032e-08,
+# 1 + r + r²·(this Chebyshev fit) is eʳ to 2e-17 for |r| ≤ log(2) / 2.
+cdef double[10] SERIES = [
+    0.5000000000000001, 0.16666666666666669, 0.04166666666662413, 0.008333333333330062,
+    0.0013888888917213717, 0.00019841269863053618, 2.4801521295954376e-05, 2.7557268459997064e-06,
+    2.7620088445409746e-07, 2.510038549551032e-08,
 ]
 
 
 cdef inline void exp_lanes(const lanes* x, lanes* out, index count) noexcept nogil:
     """eˣ for x ≤ 0, to one unit in the last place, with gradual underflow.
 
-    Up to six registers go in step, because each alone is one long chain of dependent operations.
+    Up to four registers go in step, because each alone is one long chain of dependent operations.
     """
-    cdef lanes[6] r, series
-    cdef lanes k, shifted
+    cdef lanes[4] r
+    cdef lanes k, shifted, square, even, odd
     cdef double rounder = 6755399441055744.0 + 1123  # adding 1.5·2⁵² rounds to an integer
     cdef index i, term
     for i in range(count):  # x = k·log 2 + r
         r[i] = larger(x[i], splat(-750))
         shifted = r[i] * splat(1.4426950408889634) + rounder
-        k, series[i] = shifted - rounder, splat(SERIES[11])
+        k = shifted - rounder
         r[i] = (r[i] - k * splat(0.6931471803691238)) - k * splat(1.9082149292705877e-10)
-        out[i] = lanes_of(shifted_left(bits_of(shifted), 52))  # 2^(k + 100) is never subnormal
-    for term in range(10, -1, -1):
-        for i in range(count):
-            series[i] = series[i] * r[i] + SERIES[term]
+        # 2^(k + 100) is never subnormal.
+        out[i] = lanes_of(shifted_left(bits_of(shifted), 52)) * splat(2.0 ** -100)
     for i in range(count):
-        out[i] = series[i] * out[i] * splat(2.0 ** -100)
+        square, even, odd = r[i] * r[i], splat(SERIES[8]), splat(SERIES[9])
+        for term in range(6, -1, -2):
+            even, odd = even * square + SERIES[term], odd * square + SERIES[term + 1]
+        out[i] += out[i] * ((odd * r[i] + even) * square + r[i])

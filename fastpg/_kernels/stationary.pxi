@@ -15,8 +15,8 @@ cdef inline void assemble_rows(
     cdef index s, length, stride = front_stride(leak, m.width)
     cdef double discount
     cdef real* row
-    mix_rewards(m, w, <real*>w.reward, A, first, last)
     for s in range(first, last):
+        mix_rewards(m, w, <real*>w.reward, A, s)
         discount = 0 if w.anchored[s] else w.discount
         leak[s] = constant(leak, 1 - discount)
         if is_one_front(m):
@@ -204,33 +204,32 @@ cdef void solve_part(void* job, index part, index _worker, Watch* watch) noexcep
         p.level = solve_values(p.m, p.w, p.w.v, p.rounding, watch)
 
 
-cdef void back_up(
-    const Model* m, Work* w, real* q, real rounding, index first, index last
-) noexcept nogil:
-    """Q = R + γ·P·v for these states. Dense rows take the largest error of v, which is cheaper."""
+cdef void back_up(const Model* m, Work* w, real* q, index first, index last) noexcept nogil:
+    """Q = R + γ·P·v for these states."""
     cdef index i, A = m.actions
-    cdef real* q_error = <real*>w.q_error
     cdef const double* reward = m.centred
     cdef double gamma = m.gamma
-    cdef real worst
     multiply(&m.moves, m.moves.value, first * A, (last - first) * A, <real*>w.v, q + first * A)
-    if m.moves.width or m.budget:
-        worst = largest(<real*>w.v_error, m.length) * gamma
-        for i in range(first * A, last * A):
-            q[i], q_error[i] = q[i] * gamma + reward[i], worst + rounding * fabs(reward[i])
-    else:
-        multiply(
-            &m.moves, m.moves.value, first * A, (last - first) * A,
-            <real*>w.v_error, q_error + first * A,
-        )
-        for i in range(first * A, last * A):
-            q[i] = q[i] * gamma + reward[i]
-            q_error[i] = q_error[i] * gamma + rounding * fabs(reward[i])
+    for i in range(first * A, last * A):
+        q[i] = q[i] * gamma + reward[i]
+
+
+cdef inline void back_up_contrasts(const Model* m, Work* w, real* q, index A) noexcept nogil:
+    """The same less the first action's γ·P·v, which saves a product in each state."""
+    cdef index s, a
+    cdef real* ahead = <real*>w.q_error
+    cdef const double* reward = m.centred
+    cdef double gamma = m.gamma
+    multiply(&m.contrasts, m.contrasts.value, 0, m.n * (A - 1), <real*>w.v, ahead)
+    for s in range(m.n):
+        q[s * A] = constant(q, reward[s * A])
+        for a in range(1, A):
+            q[s * A + a] = ahead[s * (A - 1) + a - 1] * gamma + reward[s * A + a]
 
 
 cdef void back_up_part(void* job, index part, index _worker, Watch* _watch) noexcept nogil:
     cdef Pass* p = <Pass*>job
-    back_up(p.m, p.w, p.w.q, p.rounding, p.m.n * part // p.parts, p.m.n * (part + 1) // p.parts)
+    back_up(p.m, p.w, p.w.q, p.m.n * part // p.parts, p.m.n * (part + 1) // p.parts)
 
 
 cdef void evaluate_stationary(
@@ -262,9 +261,13 @@ cdef void evaluate_stationary(
         v[m.n], (<real*>w.v_error)[m.n] = -level, magnitude(level) * rounding
     if w.threads > 1:
         run_tasks(back_up_part, &job, job.parts, w.threads, watch)
+    elif m.contrasts.width and m.actions == 4:
+        back_up_contrasts(m, w, <real*>w.q, 4)
+    elif m.contrasts.width:
+        back_up_contrasts(m, w, <real*>w.q, m.actions)
     else:
-        back_up(m, w, <real*>w.q, rounding, 0, m.n)
-    apply_theorem(m, w, d, <real*>w.d_error, rounding, True)
+        back_up(m, w, <real*>w.q, 0, m.n)
+    set_gradient(m, w, d, <real*>w.v_error, rounding)
     if wanted >= DETAILS:
         if m.classes:
             level = -dot(d, v, m.length)

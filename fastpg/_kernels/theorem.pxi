@@ -45,19 +45,16 @@ cdef real set_policy(const Model* m, Work* w, const real* theta) noexcept nogil:
 
 
 cdef inline void mix_rewards(
-    const Model* m, Work* w, real* reward, index A, index first, index last
+    const Model* m, Work* w, real* reward, index A, index s
 ) noexcept nogil:
-    cdef index s, a
-    cdef const real* pi
-    cdef real mean, size, term
-    for s in range(first, last):
-        pi = choice_in(m, w, reward, A, s)
-        mean = size = bonus_in(m, w, reward, s)
-        for a in range(A):
-            term = pi[a] * m.centred[s * A + a]
-            mean += term
-            size += magnitude(term)
-        reward[s], (<real*>w.reward_size)[s] = mean, size
+    cdef const real* pi = choice_in(m, w, reward, A, s)
+    cdef real mean = bonus_in(m, w, reward, s), size = mean, term
+    cdef index a
+    for a in range(A):
+        term = pi[a] * m.centred[s * A + a]
+        mean += term
+        size += magnitude(term)
+    reward[s], (<real*>w.reward_size)[s] = mean, size
 
 
 cdef inline void set_flow(
@@ -81,18 +78,77 @@ cdef inline void set_flow(
     accumulate(moves, moves.value, s * A + done, A - done, weight + done, row)
 
 
+cdef inline void weigh_plainly(
+    const Model* m, Work* w, index A, const real* d, const real* d_error, real q_error
+) noexcept nogil:
+    """`weigh_actions` for a table of logits, and one error for all of Q."""
+    cdef real* report = <real*>w.report
+    cdef real zero = constant(d, 0)
+    cdef real term_size = zero, term_error = zero, poison = zero
+    cdef real top, mean, pairs, before, value, most
+    cdef const real* q = <real*>w.q
+    cdef const real* pi
+    cdef const real* gap
+    cdef real* by_logit
+    cdef const int32_t* seen = m.sight.column
+    cdef index s, a
+    for s in range(m.n):
+        pi, gap = <real*>w.pi + seen[s] * A, <real*>w.gap + seen[s] * A
+        by_logit, top, before, pairs = <real*>w.by_logit + seen[s] * A, q[0], pi[0], zero
+        for a in range(1, A):
+            top = if_equal(gap[a], zero, q[a], top)
+            pairs += pi[a] * before  # Σ π(a)·π(b) over a < b, which bounds each π·(1 − π)
+            before += pi[a]
+        mean = pi[0] * (q[0] - top)
+        for a in range(1, A):
+            mean += pi[a] * (q[a] - top)
+        for a in range(A):
+            value = pi[a] * ((q[a] - top) - mean)
+            most = larger(magnitude(value), most) if a else magnitude(value)
+            by_logit[a] = value * d[s]
+        poison += mean * d[s]
+        term_size = larger(most * magnitude(d[s]), term_size)
+        term_error = larger(pairs * d[s] * (q_error * 2.0) + most * d_error[s], term_error)
+        q += A
+    report[<int>TERM_SIZE] = report[<int>GRADIENT_SIZE] = term_size
+    report[<int>TERM_ERROR] = term_error + (poison + q_error) * 0.0
+    report[<int>GRADIENT_ERROR] = report[<int>TERM_ERROR] + 1e-300
+
+
+cdef bint apply_theorem_plainly(
+    const Model* m, Work* w, const real* d, const real* d_error, real q_error
+) noexcept nogil:
+    """Set the gradient the cheap way, and say whether its bound is good enough in every lane."""
+    cdef index lane, A = m.actions, step = lane_count(d)
+    if m.n < m.policy.observations:
+        fill_padded(<real*>w.by_logit, padded(m.policy.observations * A))
+    if A == 4:
+        weigh_plainly(m, w, 4, d, d_error, q_error)
+    elif A == 2:
+        weigh_plainly(m, w, 2, d, d_error, q_error)
+    else:
+        weigh_plainly(m, w, A, d, d_error, q_error)
+    # With this margin the other way would pass too, so no lane's result depends on its neighbours.
+    cdef double tolerance = TOLERANCE / 4 if real is lanes else TOLERANCE
+    cdef const double* size = w.report + <int>TERM_SIZE * step
+    cdef const double* error = w.report + <int>TERM_ERROR * step
+    for lane in range(step):
+        if not error[lane] <= tolerance * size[lane]:
+            return False
+    return True
+
+
 cdef inline void weigh_actions(
-    const Model* m, Work* w, index A, bint plain, const real* d, const real* d_error, real rounding
+    const Model* m, Work* w, const real* d, const real* d_error, real rounding
 ) noexcept nogil:
     """∂J/∂logit(o, a) = Σ_s d(s)·Pr(o|s)·π(a|o)·(Q(s, a) − Σ_b π(b|o)·Q(s, b)), with its error.
 
     Q is taken relative to the likeliest action, so that a saturated policy cancels nothing.
     """
     cdef real* report = <real*>w.report
-    cdef real[4] few_deltas, few_slacks
-    cdef real* delta = <real*>few_deltas if A <= 4 else <real*>w.delta
-    cdef real* slack = <real*>few_slacks if A <= 4 else <real*>w.slack
-    cdef real* advantage = NULL if plain else <real*>w.advantage
+    cdef real* delta = <real*>w.delta
+    cdef real* slack = <real*>w.slack
+    cdef real* advantage = <real*>w.advantage
     cdef real zero = constant(d, 0)
     cdef real term_size = zero, term_error = zero, spread = zero, poison = zero
     cdef real advantage_size = zero, advantage_error = zero
@@ -103,30 +159,28 @@ cdef inline void weigh_actions(
     cdef const real* gap
     cdef const double* available
     cdef const int32_t* twin
-    cdef index s, k, a, cell
+    cdef index s, k, a, cell, A = m.actions
     cdef double share, entropy
     for s in range(m.n):
         q, q_error, twin = <real*>w.q + s * A, <real*>w.q_error + s * A, m.twin + s * A
-        entropy = m.entropy if not plain and (m.recurrent == NULL or m.recurrent[s]) else 0
-        for k in range(s if plain else m.sight.start[s], s + 1 if plain else m.sight.start[s + 1]):
-            share, cell = 1 if plain else m.sight.value[k], m.sight.column[k] * A
+        entropy = m.entropy if m.recurrent == NULL or m.recurrent[s] else 0
+        for k in range(m.sight.start[s], m.sight.start[s + 1]):
+            share, cell = m.sight.value[k], m.sight.column[k] * A
             pi, gap = <real*>w.pi + cell, <real*>w.gap + cell
-            available = NULL if plain else mask_of(&m.policy, m.sight.column[k])
+            available = mask_of(&m.policy, m.sight.column[k])
             mass, doubt = d[s] * share, d_error[s] * share
-            top, top_error, top_twin = q[0], q_error[0], constant(d, 0 if plain else twin[0])
+            top, top_error, top_twin = q[0], q_error[0], constant(d, twin[0])
             for a in range(1, A):
                 if available == NULL or available[a]:
                     top = if_equal(gap[a], zero, q[a], top)
                     top_error = if_equal(gap[a], zero, q_error[a], top_error)
-                    value = constant(d, a if plain else twin[a])
-                    top_twin = if_equal(gap[a], zero, value, top_twin)
+                    top_twin = if_equal(gap[a], zero, constant(d, twin[a]), top_twin)
             mean = mean_error = rest = zero
             for a in range(A):
-                value = constant(d, a if plain else twin[a])
-                delta[a] = q[a] - top if plain else if_equal(value, top_twin, zero, q[a] - top)
+                value = constant(d, twin[a])
+                delta[a] = if_equal(value, top_twin, zero, q[a] - top)
                 slack[a] = if_equal(value, top_twin, zero, q_error[a] + top_error)
-                if not plain:
-                    rest += if_equal(value, top_twin, zero, pi[a])
+                rest += if_equal(value, top_twin, zero, pi[a])
                 if entropy:
                     value = gap[a] * entropy
                     delta[a] -= value
@@ -134,8 +188,7 @@ cdef inline void weigh_actions(
                     term_size = larger(-value * mass * pi[a], term_size)
                 mean = mean + pi[a] * delta[a] if a else pi[a] * delta[a]
                 mean_error = mean_error + pi[a] * slack[a] if a else pi[a] * slack[a]
-            if not plain:
-                spread = larger(mass * rest, spread)
+            spread = larger(mass * rest, spread)
             poison += mean * mass + mean_error
             for a in range(A):
                 value, error = delta[a] - mean, slack[a] + mean_error
@@ -144,12 +197,9 @@ cdef inline void weigh_actions(
                     advantage_size = larger(magnitude(value), advantage_size)
                     advantage_error = larger(error, advantage_error)
                 error = pi[a] * (mass * error + doubt * magnitude(value))
-                value = pi[a] * mass * value
-                if plain:
-                    (<real*>w.by_logit)[cell + a] = value
-                else:
-                    (<real*>w.by_logit)[cell + a] += value
-                    (<real*>w.logit_error)[cell + a] += error
+                value = pi[a] * value * mass
+                (<real*>w.by_logit)[cell + a] += value
+                (<real*>w.logit_error)[cell + a] += error
                 term_size = larger(magnitude(value), term_size)
                 term_error = larger(error, term_error)
     report[<int>TERM_SIZE], report[<int>TERM_ERROR] = term_size, term_error + poison * 0.0
@@ -158,33 +208,17 @@ cdef inline void weigh_actions(
 
 
 cdef void apply_theorem(
-    const Model* m, Work* w, const real* d, const real* d_error, real rounding, bint quickly
+    const Model* m, Work* w, const real* d, const real* d_error, real rounding
 ) noexcept nogil:
-    """Set the gradient, from w.q and w.q_error. Each state's Q may be off by a constant.
-
-    Done `quickly`, the error may be overstated for twin actions, and for a gradient that is zero.
-    """
+    """Set the gradient, from w.q and w.q_error. Each state's Q may be off by a constant."""
     cdef const Policy* policy = &m.policy
     cdef index A = m.actions, cells = padded(policy.observations * A)
     cdef real* report = <real*>w.report
-    if quickly and m.plain and w.advantage == NULL:
-        if m.n < policy.observations:
-            fill_padded(<real*>w.by_logit, cells)
-        if A == 4:
-            weigh_actions(m, w, 4, True, d, d_error, rounding)
-        elif A == 2:
-            weigh_actions(m, w, 2, True, d, d_error, rounding)
-        else:
-            weigh_actions(m, w, A, True, d, d_error, rounding)
-        report[<int>GRADIENT_SIZE] = report[<int>TERM_SIZE]
-        report[<int>GRADIENT_ERROR] = report[<int>TERM_ERROR] + 1e-300
-        return
-
     fill_padded(<real*>w.by_logit, cells)
     fill_padded(<real*>w.logit_error, cells)
     if w.advantage != NULL:
         fill(<real*>w.advantage, m.n * A, 0)
-    weigh_actions(m, w, A, False, d, d_error, rounding)
+    weigh_actions(m, w, d, d_error, rounding)
     cdef real error = largest(<real*>w.logit_error, cells)
     if policy.features.value:
         pull_back(policy, <real*>w.by_logit, <real*>w.gradient)
@@ -193,6 +227,27 @@ cdef void apply_theorem(
         )
     report[<int>GRADIENT_SIZE] = largest(<real*>w.gradient, padded(policy.size))
     report[<int>GRADIENT_ERROR] = error + 1e-300
+
+
+cdef inline void set_gradient(
+    const Model* m, Work* w, const real* d, const real* v_error, real rounding
+) noexcept nogil:
+    """Apply the theorem to Q = R + γ·P·v, with no finer a bound on its error than is needed."""
+    cdef const real* d_error = <real*>w.d_error
+    cdef real* q_error = <real*>w.q_error
+    cdef real worst = largest(v_error, m.length)
+    cdef index i, pairs = m.n * m.actions
+    if m.plain and w.advantage == NULL:
+        if apply_theorem_plainly(m, w, d, d_error, worst * m.gamma + rounding * m.centred_size):
+            return
+    if (m.moves.width or m.budget) and not m.horizon:
+        for i in range(pairs):
+            q_error[i] = worst
+    else:
+        multiply(&m.moves, m.moves.value, 0, pairs, v_error, q_error)
+    for i in range(pairs):
+        q_error[i] = q_error[i] * m.gamma + rounding * fabs(m.centred[i])
+    apply_theorem(m, w, d, d_error, rounding)
 
 
 cdef void report_objective(

@@ -38,6 +38,7 @@ class Layout:
         self.offset = 0.0 if chain.ends else min(max(0.0, paid.min()), paid.max())
         self.centred = ((chain.reward - self.offset) + chain.reward_low) * chain.available
         self.reward_size = np.abs(paid).max() + entropy
+        self.centred_size = np.abs(self.centred).max()
         self.even = self.dense
         if self.horizon and not self.dense:
             sizes = np.abs(self.centred).max(1)

@@ -11,7 +11,7 @@ from fastpg.exact.engines import Methods
 from fastpg.exact.evaluation import Evaluation
 from fastpg.exact.layout import Layout
 from fastpg.exact.refinement import Solution
-from fastpg.exact.solver import Field, Status, Wanted, answer_for, solve
+from fastpg.exact.solver import STATUS, Field, Status, Wanted, answer_for, solve
 from fastpg.model.chain import Chain, gradient_chain, reachable_chain, valued_chain
 from fastpg.model.criteria import Criterion, as_criterion
 from fastpg.model.mdp import MDP
@@ -72,9 +72,11 @@ class Problem(Immutable):
     def _solve(self, theta: ArrayLike, wanted: Wanted) -> tuple[FloatArray, Solution]:
         theta = self._table.read(theta, batch=True)
         solution = solve(self._methods, theta.reshape(-1, self._table.size), wanted)
-        if wanted == Wanted.OBJECTIVE_ONLY:  # the gradient's digits are nobody's concern
-            solution.report[solution.report[:, Field.STATUS] < Status.NOT_FINITE, Field.STATUS] = 0
-        answer_for(solution.report, theta, self._methods.layout)
+        status = solution.report[:, STATUS]
+        if status.any():
+            if wanted == Wanted.OBJECTIVE_ONLY:  # the gradient's digits are nobody's concern
+                status[status < Status.NOT_FINITE] = 0
+            answer_for(solution.report, theta, self._methods.layout)
         return theta, solution
 
     def _field(self, theta: FloatArray, solution: Solution, field: Field) -> Any:

@@ -39,7 +39,7 @@ def solve(methods: Methods, thetas: FloatArray, wanted: Wanted) -> Solution:
         layout.table.check(thetas.reshape(runs, *layout.table.shape))
         solution = _unsolved(layout, runs)
     status = solution.report[:, STATUS]
-    if not layout.careful_first and not (status == Status.BAD_THETA).any():
+    if not layout.careful_first and status.any() and Status.BAD_THETA not in status:
         for i in np.flatnonzero(status):
             _improve(methods, thetas[i], wanted, solution, int(i))
     return solution
@@ -96,7 +96,7 @@ def _attempts(
 def answer_for(report: FloatArray, theta: FloatArray, layout: Layout) -> None:
     """Raise or warn for the worst of these reports."""
     status = report[:, STATUS]
-    worst = status.max(initial=0)
+    worst = float(status.max(initial=0))
     if worst == Status.BAD_THETA:
         layout.table.check(theta)
     if worst == Status.NO_MEMORY:
