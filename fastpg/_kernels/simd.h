@@ -106,9 +106,13 @@ static inline void transpose(const double *x, int64_t x_step, double *y, int64_t
 #endif
 
 static inline uint64_t wide_product(uint64_t a, uint64_t b, uint64_t *low) {
-    unsigned __int128 product = (unsigned __int128)a * b;
-    *low = (uint64_t)product;
-    return (uint64_t)(product >> 64);
+#ifdef __x86_64__ /* GCC 12 sends a 128-bit product through the stack */
+    __asm__("mulq %3" : "=a"(*low), "=d"(b) : "0"(a), "rm"(b) : "cc");
+    return b;
+#else
+    *low = a * b;
+    return (uint64_t)((unsigned __int128)a * b >> 64);
+#endif
 }
 
 #define shifted_left(x, n) ((x) << (n))
