@@ -63,6 +63,7 @@ cdef class Engine:
             m.fronts = fronts_of(memory, plan)
         m.budget = budget
         if budget:
+            m.spread_start = chain.start.mean() > 2 * (1 - m.gamma) * chain.start.max() > 0
             shadow = np.zeros(m.length)
             shadow[: m.n] = np.random.default_rng(0).standard_normal(m.n)
             m.shadow = <double*>memory.hold(shadow)

@@ -79,7 +79,7 @@ cdef const double* precondition_and_apply(
         pull(m, NULL, image)
     for s in range(m.n):
         image[s] = p[s] - image[s]
-    return scratch if transposed else p
+    return <const double*>scratch if transposed else p
 
 
 cdef struct Progress:

@@ -10,10 +10,10 @@ import numpy as np
 cnp.import_array()
 
 
-cdef void* zeroed(size_t size) noexcept nogil:
+cdef inline void* zeroed(size_t size) noexcept nogil:
     """Zeroed memory on a cache line, or NULL."""
     cdef void* block = NULL
-    if posix_memalign(&block, 64, max(size, 8)):
+    if posix_memalign(&block, 64, max(size, <size_t>8)):
         return NULL
     return memset(block, 0, size)
 

@@ -116,23 +116,24 @@ cdef inline void dot4(
     const entry* row, index stride, const real* x, index n, real* out
 ) noexcept nogil:
     """out[0:4] = four consecutive rows times x."""
-    if entry is double and real is lanes:
-        dot4_by_pairs(row, stride, x, n, out)
-        return
     cdef const lanes* y = <const lanes*>x
     cdef lanes[8] sums  # lanes go two columns at a time, so that no sum waits for itself
-    cdef index i, j, k, step = 1 if real is double else 2
-    for i in range(8):
-        sums[i] = splat(0)
-    for j in range(vectors_in(x, n) >> (step - 1)):
-        for k in range(step):
-            for i in range(4):
-                sums[4 * k + i] += vector_at(row + i * stride, x, step * j + k) * y[step * j + k]
-    if real is double:
-        lane_sums(sums[0], sums[1], sums[2], sums[3], out)
+    cdef index i, j, k, at, step = 1 if real is double else 2
+    if entry is double and real is lanes:
+        dot4_by_pairs(row, stride, x, n, out)
     else:
-        for i in range(4):
-            out[i] = sums[i] + sums[4 + i]
+        for i in range(8):
+            sums[i] = splat(0)
+        for j in range(vectors_in(x, n) >> (step - 1)):
+            for k in range(step):
+                at = step * j + k
+                for i in range(4):
+                    sums[4 * k + i] += vector_at(row + i * stride, x, at) * y[at]
+        if real is double:
+            lane_sums(sums[0], sums[1], sums[2], sums[3], out)
+        else:
+            for i in range(4):
+                out[i] = sums[i] + sums[4 + i]
 
 
 cdef inline void sum4(const real* row, index stride, index n, real* out) noexcept nogil:
@@ -162,18 +163,18 @@ cdef inline void combine4(
     const real* weight, const entry* row, index stride, real* y, index n, bint add
 ) noexcept nogil:
     """y = weight[0:4] times four consecutive rows, or y += that."""
-    if entry is double and real is lanes:
-        combine4_by_pairs(weight, row, stride, y, n, add)
-        return
     cdef real a = weight[0], b = weight[1], c = weight[2], d = weight[3]
     cdef lanes first, second
     cdef index j
-    for j in range(vectors_in(y, n)):
-        first = a * vector_at(row, y, j)
-        if add:
-            first += (<lanes*>y)[j]
-        second = c * vector_at(row + 2 * stride, y, j) + d * vector_at(row + 3 * stride, y, j)
-        (<lanes*>y)[j] = (first + b * vector_at(row + stride, y, j)) + second
+    if entry is double and real is lanes:
+        combine4_by_pairs(weight, row, stride, y, n, add)
+    else:
+        for j in range(vectors_in(y, n)):
+            first = a * vector_at(row, y, j)
+            if add:
+                first += (<lanes*>y)[j]
+            second = c * vector_at(row + 2 * stride, y, j) + d * vector_at(row + 3 * stride, y, j)
+            (<lanes*>y)[j] = (first + b * vector_at(row + stride, y, j)) + second
 
 
 cdef inline void axpy4(

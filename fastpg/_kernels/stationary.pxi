@@ -6,7 +6,7 @@ cdef struct Pass:
     const Model* m
     Work* w
     index parts
-    double rounding, level
+    double rounding, level, residual
 
 
 cdef inline void assemble_rows(
@@ -72,7 +72,7 @@ cdef void factor(const Model* m, Work* w, real* leak, double discount, Watch* wa
     """Form the flows at this discount, and factor them if the solver is a direct one."""
     cdef index s, stride = front_stride(leak, m.width)
     cdef real* factors = <real*>w.factors
-    cdef Pass job = Pass(m, w, 8 * w.threads, 0, 0)
+    cdef Pass job = Pass(m, w, 8 * w.threads, 0, 0, 0)
     w.discount = discount
     if w.threads > 1:
         run_tasks(assemble_part, &job, job.parts, w.threads, watch)
@@ -108,56 +108,77 @@ cdef void solve(const Model* m, Work* w, bint transposed, real* x) noexcept nogi
 
 
 cdef Solved solve_iteratively(
-    const Model* m, Work* w, bint transposed, double* x, double tolerance, Watch* watch
+    const Model* m, Work* w, bint transposed, double* x, double tolerance, index side, Watch* watch
 ) noexcept nogil:
+    """There is scratch for two `side`s, which may run at once."""
     cdef System system = System(
         &m.pattern, w.flow, w.pivot, w.leak, m.shadow, summed(w.leak, m.length),
         m.n, m.length, m.budget,
     )
-    cdef double* scratch = w.krylov + transposed * KRYLOV_VECTORS * m.length
+    cdef double* scratch = w.krylov + side * KRYLOV_VECTORS * m.length
     return iterate(&system, transposed, x, tolerance, scratch, watch)
 
 
-cdef double solve_with_bound(
-    const Model* m, Work* w, bint transposed, double* x, double noise, double* error, Watch* watch
+# An iteration's error is at most its largest residual times M⁻¹·1, which a rough solve bounds.
+
+cdef double ITERATION_TOLERANCE = 4e-12
+
+
+cdef double bound_growth(
+    const Model* m, Work* w, bint transposed, double* growth, index side, Watch* watch
 ) noexcept nogil:
-    """Solve iteratively, and return the level. The error is (max|residual| + noise)·M⁻¹·1."""
-    cdef Solved rough = Solved(0, 0), fine = Solved(0, INFINITY)
-    cdef double tolerance
+    """Set a bound on M⁻¹·1, or on M⁻ᵀ·1, and return its largest entry: infinite on failure."""
+    cdef Solved rough = Solved(0, 0)
     cdef index s
     if transposed or m.gamma == 1:
-        fill(error, m.n, 1)
-        rough = solve_iteratively(m, w, transposed, error, 0.2, watch)
+        fill(growth, m.n, 1)
+        rough = solve_iteratively(m, w, transposed, growth, 0.2, side, watch)
     else:
-        fill(error, m.n, 1 / (1 - m.gamma))
-    if rough.residual < 1:
-        for s in range(m.n):
-            error[s] = (error[s] + rough.level) / (1 - rough.residual)
-        tolerance = 1 / largest(error, m.length)
-        if transposed:  # a start that is spread out gives visits as large as the bound's own
-            tolerance = max(tolerance, summed(x, m.length) / m.n / largest(x, m.length) / 2)
-        fine = solve_iteratively(m, w, transposed, x, 4e-12 * tolerance, watch)
+        fill(growth, m.n, 1 / (1 - m.gamma))
     for s in range(m.n):
-        error[s] *= fine.residual + noise
-    return fine.level
+        growth[s] = (growth[s] + rough.level) / (1 - rough.residual)
+    if not rough.residual < 1:
+        fill(growth, m.n, INFINITY)
+    return largest(growth, m.length)
 
 
-cdef void solve_occupancy(
-    const Model* m, Work* w, real* d, real rounding, Watch* watch
-) noexcept nogil:
-    cdef real* d_error = <real*>w.d_error
-    cdef real scale, error
+cdef inline double evenness(const Model* m, const double* x) noexcept nogil:
+    """A start that is spread out gives visits of at least about this much of the growth."""
+    return summed(x, m.length) / m.n / largest(x, m.length) / 2
+
+
+cdef double find_visits(const Model* m, Work* w, real* d, bint bound, Watch* watch) noexcept nogil:
+    """Set d and return its residual. An iteration may leave the `bound` to another thread."""
+    cdef double tolerance, growth = 1
     cdef index s
     if m.classes:  # visits in one round trip from the anchor, which is state 0
         set_flow(m, w, &m.moves, m.actions, 0, 1, d, m.width)
     else:
         for s in range(m.n):
             d[s] = constant(d, m.start[s])
-    if m.budget:
-        if real is double:
-            solve_with_bound(m, w, True, d, 0, d_error, watch)
-    else:
+    if not m.budget:
         solve(m, w, True, d)
+    elif real is double:
+        if bound:
+            growth = bound_growth(m, w, True, w.d_error, 0, watch)
+        if growth == INFINITY:
+            return INFINITY
+        tolerance = evenness(m, d) if m.spread_start else max(1 / growth, evenness(m, d))
+        return solve_iteratively(m, w, True, d, ITERATION_TOLERANCE * tolerance, 0, watch).residual
+    return 0
+
+
+cdef void set_occupancy(
+    const Model* m, Work* w, real* d, real rounding, double residual
+) noexcept nogil:
+    """Scale the visits, and set their error."""
+    cdef real* d_error = <real*>w.d_error
+    cdef real scale, error
+    cdef index s
+    if m.budget:
+        for s in range(m.n):
+            d_error[s] *= residual
+    else:
         fill_padded(d_error, m.length)
     error = visit_error(m, rounding, d)
     if m.classes:
@@ -176,6 +197,8 @@ cdef real solve_values(
     cdef real* v_error = <real*>w.v_error
     cdef real* size = <real*>w.reward_size
     cdef real gain = constant(v, 0), gain_error = gain, level = gain
+    cdef Solved solved = Solved(0, INFINITY)
+    cdef double noise, growth
     cdef index s
     if m.classes:
         gain = dot(<real*>w.d, <real*>w.reward, m.length)
@@ -192,16 +215,25 @@ cdef real solve_values(
         else:
             solve(m, w, False, v_error)
     elif real is double:
-        level = solve_with_bound(m, w, False, v, largest(v_error, m.length), v_error, watch)
+        noise = largest(v_error, m.length)
+        growth = bound_growth(m, w, False, v_error, 1, watch)
+        if growth < INFINITY:
+            solved = solve_iteratively(m, w, False, v, ITERATION_TOLERANCE / growth, 1, watch)
+        for s in range(m.n):
+            v_error[s] *= solved.residual + noise
+        level = solved.level
     return level
 
 
 cdef void solve_part(void* job, index part, index _worker, Watch* watch) noexcept nogil:
     cdef Pass* p = <Pass*>job
+    cdef bint bound = p.m.budget and not p.m.spread_start
     if part == 0:
-        solve_occupancy(p.m, p.w, p.w.d, p.rounding, watch)
-    else:
-        p.level = solve_values(p.m, p.w, p.w.v, p.rounding, watch)
+        p.residual = find_visits(p.m, p.w, p.w.d, bound, watch)
+        return
+    p.level = solve_values(p.m, p.w, p.w.v, p.rounding, watch)
+    if p.m.budget and not bound:  # the values take less time than the visits
+        bound_growth(p.m, p.w, True, p.w.d_error, 1, watch)
 
 
 cdef void back_up(const Model* m, Work* w, real* q, index first, index last) noexcept nogil:
@@ -238,7 +270,7 @@ cdef void evaluate_stationary(
     cdef real* d = <real*>w.d
     cdef real* v = <real*>w.v
     cdef real level = constant(d, 0)
-    cdef Pass job = Pass(m, w, 8 * w.threads, lane_at(&rounding, 0)[0], 0)
+    cdef Pass job = Pass(m, w, 8 * w.threads, lane_at(&rounding, 0)[0], 0, 0)
     cdef index s
     if real is double:  # lanes never have other anchors
         memset(w.anchored, 0, m.n)
@@ -248,9 +280,10 @@ cdef void evaluate_stationary(
         return
     if w.threads > 1 and wanted != OBJECTIVE_ONLY and not m.classes:
         run_tasks(solve_part, &job, 2, w.threads, watch)
+        set_occupancy(m, w, d, rounding, job.residual)
         level = constant(d, job.level)
     else:
-        solve_occupancy(m, w, d, rounding, watch)
+        set_occupancy(m, w, d, rounding, find_visits(m, w, d, True, watch))
         if wanted != OBJECTIVE_ONLY:
             level = solve_values(m, w, v, rounding, watch)
     report_objective(m, w, d, <real*>w.d_error)

@@ -85,7 +85,7 @@ cdef inline void weigh_plainly(
     cdef real* report = <real*>w.report
     cdef real zero = constant(d, 0)
     cdef real term_size = zero, term_error = zero, poison = zero
-    cdef real top, mean, pairs, before, value, most
+    cdef real top, mean, pairs, before, value, most = zero
     cdef const real* q = <real*>w.q
     cdef const real* pi
     cdef const real* gap

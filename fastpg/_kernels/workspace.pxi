@@ -116,7 +116,9 @@ cdef class Workspace:
                 memcpy(x, &rows[i, 0], 8 * n)
                 fill(x + n, self.m.length - n, 0)
                 if self.m.budget:
-                    solved = solve_iteratively(self.m, &self.w, transposed, x, tolerance, &watch)
+                    solved = solve_iteratively(
+                        self.m, &self.w, transposed, x, tolerance, 0, &watch
+                    )
                 else:
                     solve(self.m, &self.w, transposed, x)
                 memcpy(&rows[i, 0], x, 8 * n)
