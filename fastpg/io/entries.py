@@ -1,14 +1,12 @@
 """A sparse table that is written by entries with wildcards, of which the later ones win."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, IntArray
+from fastpg.arguments import BoolArray, FloatArray, IntArray
 
 ANY = -1
 
@@ -17,46 +15,43 @@ class Entries:
     """Cells are flat indices into `shape`. Wildcards are never expanded over a zero."""
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self.shape, self._count = tuple(shape), 0
+        self.shape = tuple(shape)
         self._strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
-        # For each set of fixed axes: cells (0 along the other axes), values, order, and lines.
-        self._rules: dict[tuple[bool, ...], list[tuple[Any, Any, int, int]]] = defaultdict(list)
+        self._single: list[float] = []  # the indices, the value and the rank of each in turn
+        self._blocks: list[FloatArray] = []  # the same, in rows
+        self._wildcards = [ANY] * len(shape)
 
-    def set(self, where: Sequence[Any], value: Any, line: int) -> None:
-        """Axes past the end of `where` are wildcards too."""
-        fixed = tuple(not _is_any(i) for i in where) + (False,) * (len(self.shape) - len(where))
-        cell = sum(
-            i * stride for i, stride in zip(where, self._strides, strict=False) if not _is_any(i)
-        )
-        self._count += 1
-        self._rules[fixed].append((cell, value, self._count, line))
+    def set(self, where: list[int], value: float, token: int) -> None:
+        """Axes past the end of `where` are wildcards too. Tokens give the order of the entries."""
+        self._single += [*where, *self._wildcards[len(where) :], value, 2 * token]
 
     def set_block(
-        self, where: Sequence[int], places: Sequence[IntArray], values: FloatArray, line: int
+        self, where: list[int], places: Sequence[IntArray], values: FloatArray, token: int
     ) -> None:
         """Replace all that lies under `where` by these values, and by 0 elsewhere."""
-        self.set(where, 0.0, line)
-        if len(values):
-            self.set([*where, *places], values, line)
+        self.set(where, 0.0, token)
+        rows = np.full((len(values), len(self.shape) + 2), float(ANY))
+        for axis, index in enumerate([*where, *places]):
+            rows[:, axis] = index
+        rows[:, -2], rows[:, -1] = values, 2 * token + 1
+        self._blocks.append(rows)
 
     @cached_property
-    def _groups(self) -> list[tuple[tuple[bool, ...], IntArray, FloatArray, IntArray, IntArray]]:
-        """The rules of each kind, sorted by cell, with only the last for each cell."""
-        groups = []
-        for fixed, rules in self._rules.items():
-            cells, values, orders, lines = zip(*rules, strict=True)
-            sizes = [x.size if isinstance(x, np.ndarray) else 1 for x in values]
-            flat = np.array if all(isinstance(x, float) for x in values) else np.hstack
-            distinct, last = np.unique(flat(cells)[::-1], return_index=True)
-            rest = (
-                x[::-1][last]
-                for x in (flat(values), np.repeat(orders, sizes), np.repeat(lines, sizes))
-            )
-            groups.append((fixed, distinct, *rest))
-        return groups  # type: ignore[return-value]
+    def _groups(self) -> list[tuple[BoolArray, IntArray, FloatArray, FloatArray]]:
+        """For each set of fixed axes: the cells (0 along the others), their last values, ranks."""
+        rows = np.vstack([np.reshape(self._single, (-1, len(self.shape) + 2)), *self._blocks])
+        where, values, ranks = rows[:, :-2].astype(np.int64), rows[:, -2], rows[:, -1]
+        fixed, cells = where != ANY, np.maximum(where, 0) @ self._strides
+        kinds, groups = fixed @ 2 ** np.arange(len(self.shape)), []
+        for kind in np.flatnonzero(np.bincount(kinds)):
+            own = np.flatnonzero(kinds == kind)
+            own = own[np.lexsort((ranks[own], cells[own]))]
+            last = own[np.diff(cells[own], append=-1) != 0]
+            groups.append((fixed[own[0]], cells[last], values[last], ranks[last]))
+        return groups
 
     def _spans(self) -> Iterator[tuple[IntArray, list[tuple[int, int]]]]:
-        for fixed, cells, values, _, _ in self._groups:
+        for fixed, cells, values, _ in self._groups:
             free = [
                 (n, step)
                 for n, step, f in zip(self.shape, self._strides, fixed, strict=True)
@@ -80,22 +75,14 @@ class Entries:
         return ordered[np.diff(ordered, prepend=-1) > 0]
 
     def read(self, *where: IntArray) -> tuple[FloatArray, IntArray]:
-        """The value of each of these cells, and the line that gave it, or 0."""
+        """The value of each of these cells, and the token of the entry that gave it, or 0."""
         count = len(where[0])
-        value, order, line = np.zeros(count), np.zeros(count, np.int64), np.zeros(count, np.int64)
-        for fixed, cells, values, orders, lines in self._groups:
+        value, rank = np.zeros(count), np.zeros(count)
+        for fixed, cells, values, ranks in self._groups:
             wanted = np.zeros(count, np.int64)
-            for index, stride, is_fixed in zip(where, self._strides, fixed, strict=True):
-                wanted += index * np.int64(stride * is_fixed)
+            for axis in np.flatnonzero(fixed):
+                wanted += where[axis] * np.int64(self._strides[axis])
             i = np.searchsorted(cells, wanted).clip(max=len(cells) - 1)
-            newer = (cells[i] == wanted) & (orders[i] > order)
-            value[newer], order[newer], line[newer] = (
-                values[i[newer]],
-                orders[i[newer]],
-                lines[i[newer]],
-            )
-        return value, line
-
-
-def _is_any(index: Any) -> bool:
-    return isinstance(index, int) and index == ANY
+            newer = (cells[i] == wanted) & (ranks[i] > rank)
+            value[newer], rank[newer] = values[i[newer]], ranks[i[newer]]
+        return value, rank.astype(np.int64) // 2

@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str], *, criterion: Criterion | None = None) ->
     file = Parser(str(path), text)
     if criterion is None:
         if file.discount is None:
-            file.fail("there is no 'discount:'. Add one, or pass a criterion.", 1)
+            file.fail("there is no 'discount:'. Add one, or pass a criterion.", 0)
         criterion = Discounted(file.discount)
     mdp = _model(file, episodic=as_criterion(criterion) == Discounted(1))
     try:
@@ -69,13 +69,10 @@ def _distributions(file: Parser, key: str) -> Sparse:
 
     def name(row: int) -> str:
         s, a = divmod(row, A)
-        line = table.read(np.full(width, a), np.full(width, s), np.arange(width))[1].max()
+        token = table.read(np.full(width, a), np.full(width, s), np.arange(width))[1].max()
         entry = f"{key.upper()}: {names['actions'][a]} : {names['states'][s]}"
-        return (
-            f"{file.path}, line {line}: {entry}"
-            if line
-            else f"{file.path}, line {file.lines[-1]}: at the end of the file, {entry}"
-        )
+        missing = "" if token else "at the end of the file, "
+        return f"{file.path}, line {file.line_of(token or file.end)}: {missing}{entry}"
 
     kept = kept[order][: start[-1]]
     return distributions(
@@ -84,8 +81,8 @@ def _distributions(file: Parser, key: str) -> Sparse:
 
 
 def _rewards(file: Parser, *where: IntArray) -> FloatArray:
-    rewards, lines = file.tables["r"].read(*where)
-    check_rewards(rewards, lambda i: f"{file.path}, line {lines[i]}: the reward")
+    rewards, tokens = file.tables["r"].read(*where)
+    check_rewards(rewards, lambda i: f"{file.path}, line {file.line_of(tokens[i])}: the reward")
     return file.sign * rewards
 
 
