@@ -82,7 +82,8 @@ def as_flag(name: str, value: object) -> bool:
 
 def as_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     with suppress(TypeError, ValueError, OverflowError):
-        number = float(as_numbers(name, value)[()]) if np.ndim(value) == 0 else math.nan
+        array = value if isinstance(value, float) else as_numbers(name, value)
+        number = math.nan if getattr(array, "ndim", 0) else float(array)
         if math.isfinite(number) and low <= number <= high:
             return number
     bounds = "" if low == -math.inf else f" ≥ {low:g}"

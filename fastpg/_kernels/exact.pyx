@@ -82,6 +82,19 @@ cdef class Engine:
     cpdef give_back(self, Workspace space):
         self.narrow.append(space)
 
+    def ahead(self, const double[:] x not None):
+        """E[x(s′) | s, a], where x is 0 once the episode has ended."""
+        cdef const Model* m = &self.m
+        cdef index s
+        whole, means = np.zeros(m.length), np.empty((m.n, m.actions))
+        cdef double* y = <double*>data(whole)
+        cdef double* out = <double*>data(means)
+        with nogil:
+            for s in range(m.n):
+                y[s] = x[s]
+            multiply(&m.moves, m.moves.value, 0, m.n * m.actions, y, out)
+        return means
+
     def quickly(self, theta, bint with_gradient):
         """One small (objective, gradient), or None when anything needs the general way."""
         cdef Wanted wanted = GRADIENT if with_gradient else OBJECTIVE_ONLY

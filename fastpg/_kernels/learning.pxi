@@ -24,7 +24,7 @@ cdef struct Lesson:
     index runs, group, steps, records, episodes, most, failed
     bint lazily  # work out only the rows of π that the episodes need
     # For the actor–critic:
-    Rows critic_features
+    Rows critic_features  # value is NULL for a table
     const double* critic_step_sizes
     double* critic  # (runs, padded critic_size)
     double* memory  # (runs, 3): the gain, the state (−1 between episodes) and the time
@@ -241,6 +241,8 @@ cdef void reinforce_task(void* argument, index task, index _worker, Watch* watch
 
 cdef inline double critic_value(const Lesson* job, const double* weights, index s) noexcept nogil:
     cdef double value
+    if job.critic_features.value == NULL:
+        return weights[s]
     multiply(&job.critic_features, job.critic_features.value, s, 1, weights, &value)
     return value
 
@@ -288,9 +290,13 @@ cdef void actor_critic_task(void* argument, index run, index _worker, Watch* wat
         else:
             following = -1
         change = job.critic_step_sizes[t] * delta
-        accumulate(&job.critic_features, job.critic_features.value, s, 1, &change, weights)
+        if job.critic_features.value:
+            accumulate(&job.critic_features, job.critic_features.value, s, 1, &change, weights)
+        else:
+            weights[s] += change
         gain += job.average * change
-        sums[a] = delta
+        for k in range(A):  # later loads would wait for the address of sums[a]
+            sums[k] = if_equal(<double>k, <double>a, delta, 0.0)
         step_logits(w, o, A, sums, work.pi, job.step_sizes[t], theta)
         # Restarting with probability 1 − γ visits states as the discounted occupancy weighs them.
         s = following if uniform(random[3]) < w.gamma else -1

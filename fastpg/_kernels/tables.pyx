@@ -19,24 +19,55 @@ def supports_avx2():
     return has_avx2()
 
 
+cdef inline index count_nonzero(const double* x, index n) noexcept nogil:
+    cdef lanes zero = splat(0), counts = zero
+    cdef index j, whole = vectors_in(x, n), count = 0
+    for j in range(whole):
+        counts += if_equal((<const lanes*>x)[j], zero, zero, splat(1))
+    for j in range(whole * WIDTH, n):
+        count += x[j] != 0
+    return count + <index>lane_sum(counts)
+
+
 def compress(const double[:, ::1] dense not None):
     """The non-zero entries of a matrix, as (start, column, value)."""
-    cdef index i, j, k = 0
+    cdef index i, j, k = 0, width = dense.shape[1]
     cdef int64_t[::1] start = np.zeros(dense.shape[0] + 1, np.int64)
+    cdef const double* row
     with nogil:
-        for i in range(dense.shape[0]):
-            for j in range(dense.shape[1]):
-                k += dense[i, j] != 0
-            start[i + 1] = k
-    cdef int32_t[::1] column = np.empty(k + 1, np.int32)
-    cdef double[::1] value = np.empty(k + 1)
+        for i in range(dense.shape[0] if width else 0):
+            row = &dense[i, 0]
+            start[i + 1] = start[i] + count_nonzero(row, width)
+    cdef int32_t[::1] column = np.empty(start[dense.shape[0]] + 1, np.int32)
+    cdef double[::1] value = np.empty(len(column))
     with nogil:
-        k = 0
-        for i in range(dense.shape[0]):
-            for j in range(dense.shape[1]):
-                column[k], value[k] = j, dense[i, j]
-                k += dense[i, j] != 0
+        for i in range(dense.shape[0] if width else 0):
+            row, k = &dense[i, 0], start[i]
+            if start[i + 1] - k == width:
+                for j in range(width):
+                    column[k + j], value[k + j] = j, row[j]
+            elif start[i + 1] - k < width // 8:
+                for j in range(width):
+                    if row[j] != 0:
+                        column[k], value[k], k = j, row[j], k + 1
+            else:  # a branch would often miss
+                for j in range(width):
+                    column[k], value[k] = j, row[j]
+                    k += row[j] != 0
+    k = start[dense.shape[0]]
     return np.asarray(start), np.asarray(column)[:k], np.asarray(value)[:k]
+
+
+def divide_rows(
+    const int64_t[::1] start not None, double[::1] value not None, const double[::1] by not None
+):
+    cdef index i, k
+    cdef double divisor
+    with nogil:
+        for i in range(by.shape[0]):
+            divisor = by[i]
+            for k in range(start[i], start[i + (divisor != 1)]):
+                value[k] /= divisor
 
 
 def row_means(

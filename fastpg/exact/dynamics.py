@@ -65,8 +65,11 @@ class Dynamics:
     def ahead(self, x: FloatArray) -> FloatArray:
         """E[x(s′) | s, a], as (n, A), where x is 0 once the episode has ended."""
         chain = self.chain
-        padded = np.concatenate([x, np.zeros((1, *x.shape[1:]))])
-        return (chain.outcomes.csr @ padded).reshape(chain.n, chain.actions, *x.shape[1:])
+        if x.size == chain.n:
+            means = self.method.engine.ahead(x.ravel())
+        else:
+            means = chain.outcomes.csr @ np.concatenate([x, np.zeros((1, *x.shape[1:]))])
+        return means.reshape(chain.n, chain.actions, *x.shape[1:])
 
     def arrivals(self, mass: FloatArray) -> FloatArray:
         """The transpose of `ahead`: where a mass (n, A) on the pairs goes."""
@@ -81,7 +84,7 @@ class Dynamics:
         self, b: FloatArray, discount: float, transposed: bool = False, tolerance: float = 1e-15
     ) -> tuple[FloatArray, Any]:
         """Solve (I − discount·P_π) x = b, or its transpose, as x = first + second."""
-        anchored = self._anchored if discount == 1 else np.zeros_like(self._anchored)
+        anchored = self._anchored & (discount == 1)
         while True:
             rows = np.array(b.T, np.float64, order="C", ndmin=2)
             with self._lock:  # threads may share an evaluation, and so its workspace

@@ -11,10 +11,10 @@ from fastpg.model.sparse import Sparse
 
 
 def centred(pi: FloatArray, x: FloatArray) -> FloatArray:
-    """x less its mean under π along the last axis, accurate for the likeliest action too."""
-    top = np.broadcast_to(pi.argmax(-1)[..., None], (*x.shape[:-1], 1))
-    x = x - np.take_along_axis(x, top, -1)
-    return x - np.sum(pi * x, -1, keepdims=True)
+    """x (..., O, A) less its mean under π, accurate for the likeliest action too."""
+    x = x - x[..., np.arange(len(pi)), pi.argmax(1), None]
+    x -= np.einsum("...oa,oa->...o", x, pi)[..., None]
+    return x
 
 
 def score_matrix(table: PolicyTable, pi: FloatArray) -> Any:
@@ -24,7 +24,7 @@ def score_matrix(table: PolicyTable, pi: FloatArray) -> Any:
         by_feature = table.features.reshape(O, A, -1).transpose(2, 0, 1)
         return centred(pi, by_feature).transpose(1, 2, 0).reshape(O * A, -1)
     require_memory(40 * O * A * A, f"The scores of {A:,} actions")
-    blocks = centred(pi[:, None], np.broadcast_to(np.eye(A), (O, A, A))).transpose(0, 2, 1)
+    blocks = centred(pi, np.broadcast_to(np.eye(A)[:, None], (A, O, A))).transpose(1, 2, 0)
     column = np.broadcast_to(np.arange(O * A).reshape(O, 1, A), blocks.shape)
     by_logit = Sparse(np.arange(O * A + 1) * A, column.ravel(), blocks.ravel(), O * A).csr
     return by_logit if table.features is None else scipy.sparse.csr_array(by_logit @ table.matrix)

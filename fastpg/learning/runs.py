@@ -249,7 +249,7 @@ class ActorCriticRuns(SampledRuns):
         layout, states = self.problem._methods.layout, self.problem._reachable.states
         features, S = self.method.features, self.problem.mdp.n_states
         if features is None:
-            self.features: Any = Sparse.one_hot(states, S)
+            self.features: Any = None
         elif features.ndim != 2 or features.shape[0] != S or not features.shape[1]:
             raise ModelError(
                 f"The critic's features have shape {features.shape}, but must be ({S}, K)."

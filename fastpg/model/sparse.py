@@ -22,7 +22,7 @@ def is_sparse(matrix: object) -> bool:
 class Sparse:
     """Row i holds `value[k]` in `column[k]`, for k from `start[i]` to `start[i + 1]`.
 
-    A column may repeat within a row. The arrays are never changed.
+    A column may repeat within a row. Once validated, the arrays are never changed.
     """
 
     def __init__(self, start: IntArray, column: IntArray, value: FloatArray, width: int) -> None:

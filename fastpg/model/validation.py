@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastpg._kernels import tables
 from fastpg.arguments import (
     BoolArray,
     FloatArray,
@@ -29,7 +30,7 @@ def distributions(
     name: Callable[[int], str],
     advice: Callable[[float], str] = lambda _: "",
 ) -> Sparse:
-    """Check that the used rows are distributions, and scale them to sum to 1."""
+    """Check that the used rows are distributions, and scale them in place to sum to 1."""
     if len(rows.value) and not (rows.value.min() >= 0 and rows.value.max() < 1e300):
         entry = int(np.argmax(~((rows.value >= 0) & (rows.value < 1e300))))
         value = rows.value[entry]
@@ -45,9 +46,9 @@ def distributions(
             f"{name(row)} {fault} to {sums[row]:.6g}, not 1. {advice(sums[row])}".strip()
         )
     # Dividing a row that is right to rounding would only round its entries again.
-    if worst <= 1e-15:
-        return rows
-    return rows.with_values(rows.value / np.repeat(np.where(off > 1e-15, sums, 1), rows.lengths))
+    if worst > 1e-15:
+        tables.divide_rows(rows.start, rows.value, np.where(off > 1e-15, sums, 1.0))
+    return rows
 
 
 def transition_rows(transitions: Any) -> tuple[Any, int, int]:
@@ -100,7 +101,8 @@ def terminal_mask(terminal: Any, states: int) -> BoolArray:
     if len(array) == states > 2 and array.min() >= 0 and array.max() <= 1:
         raise ModelError("terminal looks like a mask of 0s and 1s. Pass it as booleans.")
     mask = np.zeros(states, bool)
-    mask[as_indices("terminal", array, states)] = True
+    if len(array):
+        mask[as_indices("terminal", array, states)] = True
     return mask
 
 
