@@ -175,17 +175,17 @@ class Refinement:
 
     def _visits(self, source: FloatArray) -> tuple[FloatArray, FloatArray]:
         """M⁻ᵀ·source, and its error."""
-        dynamics, error = self.dynamics, 0.0
+        dynamics, error, method = self.dynamics, np.inf, self.dynamics.method
         d = np.zeros((self.n, 2))
         d[:, 0] = dynamics.solve_in_parts(source, self.gamma, True)[0]
+        longest = self._longest_stay() if dynamics.method.iterative else 0
         for attempt in range(ROUNDS):
-            longest = self._longest_stay() if dynamics.method.iterative else 0
-            if not dynamics.method.iterative:  # elimination keeps every entry's digits
-                if longest or attempt:
-                    d[:, 0], d[:, 1] = dynamics.solve_in_parts(source, self.gamma, True)[0], 0
-                error = 0
+            if not dynamics.method.iterative:
+                if method.iterative:  # it has stalled since, and elimination has taken over
+                    return self._visits(source)
+                error = 0  # elimination keeps every entry's digits
                 break
-            residual, previous = dynamics.space().imbalance(source, d), error or np.inf
+            residual, previous = dynamics.space().imbalance(source, d), error
             error = abs(residual).sum() * longest
             if error < 1e-14 * d[:, 0].mean() or not error < previous / 4 or attempt == ROUNDS - 1:
                 break
