@@ -172,6 +172,7 @@ class RoundTrips(Route):
         back = pi**2 * scores.centred(pi, back * weights[: len(back), None, None])
         # Σ_t Σ_k visits_t·back_k·surprise_{t+k+1}, of which the first two make a convolution.
         length = 2 ** (timeline.horizon + len(back)).bit_length()
+        require_memory(40 * length * pi.size, "The optimal baseline")
         spectrum = np.fft.rfft(back, length, 0) * np.fft.rfft(visits, length, 0)[:, :, None]
         met = np.fft.irfft(spectrum, length, 0)[: timeline.horizon - 1]
         return np.einsum("tsa,tsa->s", met, scores.centred(pi, surprise[1:]))
