@@ -78,9 +78,11 @@ def test_solves_are_the_limit_of_a_long_horizon(policy, gamma):
         assert_close(found.covariance().diagonal(), found.variance.ravel())
 
 
+@pytest.mark.parametrize("horizon", [None, 12])
 @pytest.mark.parametrize("successors", [3, None])
-def test_the_tabular_route_is_the_general_one_on_a_larger_model(successors):
-    case = replace(random_case("episodic", S=150, successors=successors), gamma=0.9)
+def test_the_tabular_route_is_the_general_one_on_a_larger_model(successors, horizon):
+    case = random_case("episodic", S=150, successors=successors)
+    case = replace(case, gamma=0.9, horizon=horizon)
     as_features = replace(case, features=np.eye(450).reshape(150, 3, 450)).problem()
     for estimator in (RewardToGo("optimal"), TotalReturn(), ActorCritic("exact", 0.5)):
         tabular = pg.moments(case.problem(), case.theta, estimator).variance

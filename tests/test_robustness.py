@@ -299,12 +299,15 @@ os.wait()
         "pg.optimize(grid, [theta] * 8, Reinforce(0.01), steps=10**12)",
         "pg.optimize(grid, theta, OnlineActorCritic(0.01, 0.1), steps=10**12)",
         "long.value_and_grad(np.zeros((20000, 200, 4)))",
+        "pg.moments(wide, np.zeros((20000, 4)), pg.estimators.RewardToGo()).variance",
+        "pg.optimal_baseline(wide, np.zeros((20000, 4)), pg.estimators.RewardToGo())",
     ],
 )
 def test_ctrl_c_stops_work_that_would_take_hours(call):
     output = script(f"""
 grid, theta = pg.examples.gridworld(), np.zeros((25, 4))
 long = pg.examples.garnet(200, 4, 200, pg.FiniteHorizon(30000))
+wide = pg.examples.garnet(20000, 4, 5, pg.FiniteHorizon(10))
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 signal.setitimer(signal.ITIMER_REAL, 0.3)
 try:

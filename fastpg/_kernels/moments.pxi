@@ -153,3 +153,86 @@ def return_chances(chain, transitions, negligible, index workers):
         run_tasks(returns_task, &job, tasks, workers, &watch)
     raise_if_stopped(&watch)
     return chances[: needed.max()]
+
+
+cdef struct Echoes:
+    Rows outcomes
+    index n, actions, steps
+    double weight, coupling, cross_discount
+    const double* flow  # by outcome: π·Pr
+    const double* drift_flow  # (T, outcomes): E[ε] over each outcome, times its flow
+    const double* noise
+    const double* terms  # (5, T, n·A): the sources of m and x; by_mean, by_noise and by_cross
+    lanes* scratch
+    double* sums
+
+
+cdef inline void step_echoes(
+    const Echoes* e, const double* drift_flow, const lanes* later, lanes* now
+) noexcept nogil:
+    """m and x, which alternate, one step earlier and before their sources."""
+    cdef const int32_t* column = e.outcomes.column
+    cdef const double* flow = e.flow
+    cdef index s, k, A = e.actions
+    cdef lanes m, x, coupled
+    for s in range(e.n):
+        m = x = coupled = splat(0)
+        for k in range(e.outcomes.start[s * A], e.outcomes.start[(s + 1) * A]):
+            m += flow[k] * later[2 * column[k]]
+            coupled += drift_flow[k] * later[2 * column[k]]
+            x += flow[k] * later[2 * column[k] + 1]
+        now[2 * s], now[2 * s + 1] = m * e.weight, coupled * e.coupling + x * e.cross_discount
+
+
+cdef void echoes_task(void* job, index task, index worker, Watch* watch) noexcept nogil:
+    """Each lane carries m and x for one entry of theta, which only its own state's steps meet."""
+    cdef const Echoes* e = <Echoes*>job
+    cdef index t, entry, a, k, s, lane, pair, A = e.actions, pairs = e.n * A
+    cdef index count = e.outcomes.start[pairs], apart = e.steps * pairs
+    cdef lanes* later = e.scratch + 4 * worker * (e.n + 1)
+    cdef lanes* now = later + 2 * (e.n + 1)
+    cdef const double* term
+    cdef const double* ahead
+    cdef double total
+    fill(later, 4 * (e.n + 1), 0)
+    for t in range(e.steps - 1, -1, -1):
+        step_echoes(e, e.drift_flow + t * count, later, now)
+        term = e.terms + t * pairs
+        for entry in range(task * WIDTH, min((task + 1) * WIDTH, pairs)):
+            s, lane = entry // A, entry - task * WIDTH
+            lane_at(now + 2 * s, lane)[0] += term[entry]
+            lane_at(now + 2 * s + 1, lane)[0] += term[apart + entry]
+            for a in range(A):
+                pair, total = s * A + a, 0
+                for k in range(e.outcomes.start[pair], e.outcomes.start[pair + 1]):
+                    ahead = lane_at(later + 2 * e.outcomes.column[k], lane)
+                    total += term[3 * apart + pair] * e.noise[t * count + k] * ahead[0]
+                    total += e.outcomes.value[k] * (
+                        term[2 * apart + pair] * ahead[0] + term[4 * apart + pair] * ahead[WIDTH]
+                    )
+                e.sums[entry * A + a] += total
+        later, now = now, later
+        if stopped(watch, 12 * count + 50):
+            return
+
+
+def echoes(chain, flow, drift_flow, noise, terms, discounts, index workers):
+    """Σ_t by_mean·E[m′] + by_noise·E[η·m′] + by_cross·E[x′] over a horizon, as (n, A, A).
+
+    Entry (s, b, a) is that of theta's entry (s, b), after action a in state s.
+    """
+    cdef Memory memory = Memory()
+    cdef Echoes job
+    cdef Watch watch
+    sums = np.zeros((chain.n, chain.actions, chain.actions))
+    job.outcomes = rows_of(memory, chain.outcomes)
+    job.n, job.actions, job.steps = chain.n, chain.actions, len(noise)
+    job.weight, job.coupling, job.cross_discount = discounts
+    job.flow, job.drift_flow = <double*>data(flow), <double*>data(drift_flow)
+    job.noise, job.terms, job.sums = <double*>data(noise), <double*>data(terms), <double*>data(sums)
+    job.scratch = <lanes*>memory.take(4 * workers * (job.n + 1) * WIDTH)
+    start_watch(&watch)
+    with nogil:
+        run_tasks(echoes_task, &job, (job.n * job.actions + WIDTH - 1) // WIDTH, workers, &watch)
+    raise_if_stopped(&watch)
+    return sums

@@ -76,3 +76,12 @@ def residuals(
     noise: _Floats | None = None,
 ) -> _Floats: ...
 def return_chances(chain: Any, transitions: Any, negligible: _Floats, workers: int) -> _Floats: ...
+def echoes(
+    chain: Any,
+    flow: _Floats,
+    drift_flow: _Floats,
+    noise: _Floats,
+    terms: _Floats,
+    discounts: tuple[float, float, float],
+    workers: int,
+) -> _Floats: ...

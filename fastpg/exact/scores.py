@@ -17,14 +17,20 @@ def centred(pi: FloatArray, x: FloatArray) -> FloatArray:
     return x
 
 
+def score_blocks(pi: FloatArray) -> FloatArray:
+    """∂ log π(a|o) / ∂ logit(o, b), as (O, A, A)."""
+    O, A = pi.shape
+    require_memory(40 * O * A * A, f"The scores of {A:,} actions")
+    return centred(pi, np.broadcast_to(np.eye(A)[:, None], (A, O, A))).transpose(1, 2, 0)
+
+
 def score_matrix(table: PolicyTable, pi: FloatArray) -> Any:
     """ψ as a dense or sparse matrix (O·A, K)."""
     O, A = pi.shape
     if isinstance(table.features, np.ndarray):
         by_feature = table.features.reshape(O, A, -1).transpose(2, 0, 1)
         return centred(pi, by_feature).transpose(1, 2, 0).reshape(O * A, -1)
-    require_memory(40 * O * A * A, f"The scores of {A:,} actions")
-    blocks = centred(pi, np.broadcast_to(np.eye(A)[:, None], (A, O, A))).transpose(1, 2, 0)
+    blocks = score_blocks(pi)
     column = np.broadcast_to(np.arange(O * A).reshape(O, 1, A), blocks.shape)
     by_logit = Sparse(np.arange(O * A + 1) * A, column.ravel(), blocks.ravel(), O * A).csr
     return by_logit if table.features is None else scipy.sparse.csr_array(by_logit @ table.matrix)

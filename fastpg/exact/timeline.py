@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import sampling, tables
-from fastpg.arguments import FloatArray, cpu_count, require_memory, sums_by
-from fastpg.errors import TooLargeError
+from fastpg._kernels import tables
+from fastpg.arguments import FloatArray, require_memory, sums_by
 from fastpg.exact.dynamics import Dynamics
-from fastpg.model.sparse import Sparse, is_sparse
-
-MOST_RETURN_WORK = 5e10  # some seconds for each step of the horizon
+from fastpg.model.sparse import Sparse
 
 
 class Timeline:
@@ -105,20 +102,3 @@ class Timeline:
             require_memory(64 * self.chain.n**2, f"The exact variance on {self.chain.n:,} states")
             self._inverses[discount] = self.dynamics.inverse(discount)
         return self._inverses[discount]
-
-    def return_chances(self, weights: FloatArray) -> FloatArray:
-        """Pr(s_{k+1} = s | s_0 = s, a_0 = a), as (lags, n, A), for a sum with these weights.
-
-        Once the chain has forgotten its start, so that a no longer matters, the rest are left out.
-        """
-        negligible = 1e-13 / (np.cumsum(weights[::-1])[::-1] + 1e-300)
-        flows = self.transitions
-        if flows.size * self.chain.n > MOST_RETURN_WORK:
-            raise TooLargeError(
-                f"The optimal baseline over a horizon is limited to {MOST_RETURN_WORK:.0e} states "
-                f"times transitions, and this model has {self.chain.n:,} and {flows.size:,}. "
-                'Use the "value" baseline.'
-            )
-        rows = Sparse.of("P", flows) if is_sparse(flows) else np.ascontiguousarray(flows)
-        workers = cpu_count() if flows.size * self.chain.n > 1e5 else 1
-        return sampling.return_chances(self.chain, rows, negligible, workers)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastpg.sampling.centred import Centred
-from fastpg.sampling.routes import route_for
+from fastpg.sampling.round_trips import route_for
 from fastpg.sampling.rule import Rule
 from fastpg.sampling.setting import OnModel
 

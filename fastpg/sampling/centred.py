@@ -72,7 +72,7 @@ class Centred:
     def noise(self) -> Noise:
         chain, timeline = self.setting.chain, self.timeline
         shape = timeline.steps, len(chain.outcomes.value)
-        require_memory(16 * shape[0] * shape[1], "The exact variance")
+        require_memory(40 * shape[0] * shape[1], "The exact variance")
         if not self.rule.uses_returns:
             return Noise(np.zeros(shape), np.zeros((timeline.steps, *chain.reward.shape)))
         by_outcome, later = np.empty(shape), timeline.later(self._potential)

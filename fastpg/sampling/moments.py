@@ -12,7 +12,7 @@ from fastpg.exact.problem import Problem
 from fastpg.sampling.baseline import best_baseline
 from fastpg.sampling.centred import Centred
 from fastpg.sampling.estimators import Estimator, RewardToGo, TotalReturn, as_estimator
-from fastpg.sampling.routes import route_for
+from fastpg.sampling.round_trips import route_for
 from fastpg.sampling.setting import OnModel
 
 

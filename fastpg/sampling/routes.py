@@ -1,4 +1,4 @@
-"""The two ways to sum the terms of a second moment that pair one step's score with another's."""
+"""The terms of a second moment that pair one step's score with another's, for any policy."""
 
 from functools import cached_property
 from typing import Any
@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from fastpg._kernels import tables
 from fastpg.arguments import FloatArray, require_memory
-from fastpg.exact import scores
 from fastpg.model.sparse import is_sparse
 from fastpg.sampling.centred import Centred, Weights
 
@@ -75,17 +73,15 @@ class Route:
         total: Any = 0.0
         m = x = np.zeros((self.chain.n, self.size))
         for t in reversed(range(timeline.steps)):
-            drift = timeline.chance * centred.surprise[t]
+            drift, noise = timeline.chance * centred.surprise[t], centred.noise.by_outcome[t]
             m_now = self._settled(self._scored(drift), m, centred.weight)
             m = m if timeline.horizon else m_now
             flows = timeline.flows(timeline.by_state(drift))
-            flows = flows + timeline.flows(timeline.dynamics.choice, centred.noise.by_outcome[t])
+            flows = flows + timeline.flows(timeline.dynamics.choice, noise)
             source = weights.coupling * (flows @ m) + self._scored(weights.cross_source[t])
             x_now = self._settled(source, x, weights.cross_discount)
             x = x if timeline.horizon else x_now
-            sent = self._sent(weights.by_mean[t]) + self._sent(
-                weights.by_noise[t], centred.noise.by_outcome[t]
-            )
+            sent = self._sent(weights.by_mean[t]) + self._sent(weights.by_noise[t], noise)
             total = total + product(sent, m) + product(self._sent(weights.by_cross[t]), x)
             m, x = m_now, x_now
         own = product(psi * weights.own.sum(0).reshape(-1, 1), psi)
@@ -111,74 +107,3 @@ class Route:
             pull += np.asarray((drifts[t] * (z if timeline.horizon else z_next)).sum(1)).ravel()
             z = z_next
         return pull
-
-
-class RoundTrips(Route):
-    """For a table of logits, in O(n³ + n²·A).
-
-    A score lives in its own state's block of theta, so it meets m′ and x′ only through the
-    chance of coming back to that state.
-    """
-
-    @cached_property
-    def _complement(self) -> FloatArray:
-        """1 − π, without cancellation."""
-        pi = self.timeline.chance
-        before = np.cumsum(pi, 1)
-        after = np.cumsum(pi[:, ::-1], 1)[:, ::-1]
-        return np.pad(before[:, :-1], ((0, 0), (1, 0))) + np.pad(after[:, 1:], ((0, 0), (0, 1)))
-
-    def _score(self, weight: FloatArray, power: int = 1) -> FloatArray:
-        """Σ_a weight(s, a)·ψ(s, a)^power, as (n, A)."""
-        pi = self.timeline.chance
-        top = pi.argmax(1)[:, None] == np.arange(pi.shape[1])
-        rest = (weight * ~top).sum(1, keepdims=True)
-        others = np.where(top, rest, rest - weight + (weight * top).sum(1, keepdims=True))
-        return weight * self._complement**power + others * (-pi) ** power
-
-    def _back(self, visits: FloatArray, by_outcome: FloatArray | None = None) -> FloatArray:
-        outcomes = self.chain.outcomes
-        value = outcomes.value if by_outcome is None else by_outcome
-        back = np.ascontiguousarray(visits.T)
-        return tables.round_trips(outcomes.start, outcomes.column, value, back)
-
-    def second_moment(self, weights: Weights, outer: bool = False) -> FloatArray:
-        if outer or self.timeline.horizon:
-            return super().second_moment(weights, outer)
-        centred, timeline = self.centred, self.timeline
-        own, by_mean, by_noise, by_cross, source = (x[0] for x in weights[:5])
-        drift = timeline.chance * centred.surprise[0]
-        visits, noise = timeline.inverse(centred.weight), centred.noise.by_outcome[0]
-        through_mean = by_mean * self._back(visits) + by_noise * self._back(visits, noise)
-        total = self._score(own, 2)
-        if weights.cross_discount:
-            crossing = timeline.inverse(weights.cross_discount)
-            flows = timeline.flows(drift) + timeline.flows(timeline.chance, noise)
-            through_mean += weights.coupling * by_cross * self._back(crossing @ (flows @ visits))
-            total += 2 * self._score(by_cross * self._back(crossing)) * self._score(source)
-        return self.chain.expand(
-            total + 2 * self._score(through_mean) * self._score(drift), 0
-        ).ravel()
-
-    def pull(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
-        timeline, pi = self.timeline, self.timeline.chance
-        surprise = self.centred.surprise
-        if not timeline.horizon:
-            back = sum(c * self._back(timeline.inverse(c)) for c in (later, earlier) if c)
-            return visits[0] * np.sum(self._score(pi * back) * self._score(pi * surprise[0]), 1)
-        lags = np.arange(1.0, timeline.horizon)
-        weights = later**lags + earlier**lags
-        back = timeline.return_chances(weights)
-        back = pi**2 * scores.centred(pi, back * weights[: len(back), None, None])
-        # Σ_t Σ_k visits_t·back_k·surprise_{t+k+1}, of which the first two make a convolution.
-        length = 2 ** (timeline.horizon + len(back)).bit_length()
-        require_memory(40 * length * pi.size, "The optimal baseline")
-        spectrum = np.fft.rfft(back, length, 0) * np.fft.rfft(visits, length, 0)[:, :, None]
-        met = np.fft.irfft(spectrum, length, 0)[: timeline.horizon - 1]
-        return np.einsum("tsa,tsa->s", met, scores.centred(pi, surprise[1:]))
-
-
-def route_for(centred: Centred) -> Route:
-    setting = centred.setting
-    tabular = setting.table.features is None and setting.problem.mdp._sees_states
-    return (RoundTrips if tabular else Route)(centred)

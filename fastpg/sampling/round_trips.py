@@ -1,0 +1,130 @@
+"""The same terms as in routes.py, for a table of logits.
+
+A score lives in its own state's block of theta, so it meets m′ and x′ only through the chance of
+coming back to that state.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from fastpg._kernels import sampling, tables
+from fastpg.arguments import FloatArray, cpu_count, require_memory
+from fastpg.errors import TooLargeError
+from fastpg.exact import scores
+from fastpg.model.sparse import Sparse, is_sparse
+from fastpg.sampling.centred import Centred, Weights
+from fastpg.sampling.routes import Route
+
+MOST_WORK = 5e10  # for each step of a horizon, which is some seconds
+
+
+class RoundTrips(Route):
+    """Without a horizon, in O(n³ + n²·A)."""
+
+    @cached_property
+    def _complement(self) -> FloatArray:
+        """1 − π, without cancellation."""
+        pi = self.timeline.chance
+        before = np.cumsum(pi, 1)
+        after = np.cumsum(pi[:, ::-1], 1)[:, ::-1]
+        return np.pad(before[:, :-1], ((0, 0), (1, 0))) + np.pad(after[:, 1:], ((0, 0), (0, 1)))
+
+    def _score(self, weight: FloatArray, power: int = 1) -> FloatArray:
+        """Σ_a weight(s, a)·ψ(s, a)^power, as (n, A)."""
+        pi = self.timeline.chance
+        top = pi.argmax(1)[:, None] == np.arange(pi.shape[1])
+        rest = (weight * ~top).sum(1, keepdims=True)
+        others = np.where(top, rest, rest - weight + (weight * top).sum(1, keepdims=True))
+        return weight * self._complement**power + others * (-pi) ** power
+
+    def _back(self, visits: FloatArray, by_outcome: FloatArray | None = None) -> FloatArray:
+        outcomes = self.chain.outcomes
+        value = outcomes.value if by_outcome is None else by_outcome
+        back = np.ascontiguousarray(visits.T)
+        return tables.round_trips(outcomes.start, outcomes.column, value, back)
+
+    def second_moment(self, weights: Weights, outer: bool = False) -> FloatArray:
+        if outer:
+            return super().second_moment(weights, outer)
+        centred, timeline = self.centred, self.timeline
+        own, by_mean, by_noise, by_cross, source = (x[0] for x in weights[:5])
+        drift = timeline.chance * centred.surprise[0]
+        visits, noise = timeline.inverse(centred.weight), centred.noise.by_outcome[0]
+        through_mean = by_mean * self._back(visits) + by_noise * self._back(visits, noise)
+        total = self._score(own, 2)
+        if weights.cross_discount:
+            crossing = timeline.inverse(weights.cross_discount)
+            flows = timeline.flows(drift) + timeline.flows(timeline.chance, noise)
+            through_mean += weights.coupling * by_cross * self._back(crossing @ (flows @ visits))
+            total += 2 * self._score(by_cross * self._back(crossing)) * self._score(source)
+        return self.chain.expand(
+            total + 2 * self._score(through_mean) * self._score(drift), 0
+        ).ravel()
+
+    def pull(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
+        pi, surprise = self.timeline.chance, self.centred.surprise[0]
+        back = sum(c * self._back(self.timeline.inverse(c)) for c in (later, earlier) if c)
+        return visits[0] * np.sum(self._score(pi * back) * self._score(pi * surprise), 1)
+
+
+class TimedRoundTrips(Route):
+    """With a horizon, in memory that does not grow with the entries of theta."""
+
+    def _workers(self, work: float, what: str) -> int:
+        if work > MOST_WORK:
+            raise TooLargeError(
+                f"{what} would take {work:.1e} operations for each step of the horizon, and the "
+                f'limit is {MOST_WORK:.0e}. Use `estimate`, with the "value" baseline.'
+            )
+        return cpu_count() if work * self.timeline.steps > 1e6 else 1
+
+    def second_moment(self, weights: Weights, outer: bool = False) -> FloatArray:
+        centred, chain, pi = self.centred, self.chain, self.timeline.chance
+        if outer or (centred.setting.layout.dense and chain.n > 64):  # BLAS is faster
+            return super().second_moment(weights, outer)
+        outcomes = chain.outcomes
+        workers = self._workers(len(outcomes.value) * pi.size, "The exact variance")
+        psi = scores.score_blocks(pi)
+        drift, pair = pi * centred.surprise, outcomes.row_of_entries()
+        noise, share = centred.noise.by_outcome, pi.ravel()[pair]
+        drift_flow = drift.reshape(-1, pi.size).take(pair, 1) * outcomes.value + share * noise
+        sources = [np.einsum("tsa,sab->tsb", x, psi) for x in (drift, weights.cross_source)]
+        terms = np.array([*sources, weights.by_mean, weights.by_noise, weights.by_cross], order="C")
+        discounts = centred.weight, weights.coupling, weights.cross_discount
+        met = sampling.echoes(
+            chain, share * outcomes.value, drift_flow, noise, terms, discounts, workers
+        )
+        total = np.sum((weights.own.sum(0)[:, :, None] * psi + 2 * met.swapaxes(1, 2)) * psi, 1)
+        return chain.expand(total, 0).ravel()
+
+    def _return_chances(self, weights: FloatArray) -> FloatArray:
+        """Pr(s_{k+1} = s | s_0 = s, a_0 = a), as (lags, n, A), for a sum with these weights.
+
+        Once the chain has forgotten its start, so that a no longer matters, the rest are left out.
+        """
+        flows = self.timeline.transitions
+        workers = self._workers(flows.size * self.chain.n, "The optimal baseline")
+        rows = Sparse.of("P", flows) if is_sparse(flows) else np.ascontiguousarray(flows)
+        negligible = 1e-13 / (np.cumsum(weights[::-1])[::-1] + 1e-300)
+        return sampling.return_chances(self.chain, rows, negligible, workers)
+
+    def pull(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
+        timeline, pi, surprise = self.timeline, self.timeline.chance, self.centred.surprise
+        lags = np.arange(1.0, timeline.horizon)
+        weights = later**lags + earlier**lags
+        back = self._return_chances(weights)
+        back = pi**2 * scores.centred(pi, back * weights[: len(back), None, None])
+        # Σ_t Σ_k visits_t·back_k·surprise_{t+k+1}, of which the first two make a convolution.
+        length = 2 ** (timeline.horizon + len(back)).bit_length()
+        require_memory(40 * length * pi.size, "The optimal baseline")
+        spectrum = np.fft.rfft(back, length, 0) * np.fft.rfft(visits, length, 0)[:, :, None]
+        met = np.fft.irfft(spectrum, length, 0)[: timeline.horizon - 1]
+        return np.einsum("tsa,tsa->s", met, scores.centred(pi, surprise[1:]))
+
+
+def route_for(centred: Centred) -> Route:
+    setting = centred.setting
+    if setting.table.features is not None or not setting.problem.mdp._sees_states:
+        return Route(centred)
+    return (TimedRoundTrips if setting.layout.horizon else RoundTrips)(centred)
