@@ -63,7 +63,8 @@ cdef class Engine:
             m.fronts = fronts_of(memory, plan)
         m.budget = budget
         if budget:
-            m.spread_start = chain.start.mean() > 2 * (1 - m.gamma) * chain.start.max() > 0
+            if m.gamma < 1:
+                m.spread_start = chain.start.mean() > 2 * (1 - m.gamma) * chain.start.max()
             shadow = np.zeros(m.length)
             shadow[: m.n] = np.random.default_rng(0).standard_normal(m.n)
             m.shadow = <double*>memory.hold(shadow)
@@ -162,6 +163,7 @@ cdef class Engine:
         """Evaluate each row of `thetas`, `chunk` to a task, with `threads` inside each policy.
 
         Returns the reports and, as far as wanted, gradients, π, occupancies, values, advantages.
+        An accepted GRADIENT's report may hold only its objective and its status.
         """
         cdef Batch job
         cdef index runs = len(thetas), n = self.m.n, A = self.m.actions

@@ -42,7 +42,7 @@ cdef struct Model:
     double rounding, depth  # a solve's relative error is EPS·(rounding + depth / 2) at most
     bint ends, noisy
     bint even  # the states have values of much the same size
-    bint spread_start  # so even that the growth cannot ask less accuracy of an iteration
+    bint spread_start  # the start's `evenness` alone sets the tolerance of an iteration
     bint plain  # a table of logits, one row for each state, with no mask and no entropy
     bint careful_first  # small enough to go from the fast path straight to the careful one
     Policy policy

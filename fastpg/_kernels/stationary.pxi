@@ -249,7 +249,7 @@ cdef void back_up(const Model* m, Work* w, real* q, index first, index last) noe
 cdef inline void back_up_contrasts(const Model* m, Work* w, real* q, index A) noexcept nogil:
     """The same less the first action's γ·P·v, which saves a product in each state."""
     cdef index s, a
-    cdef real* ahead = <real*>w.q_error
+    cdef real* ahead = <real*>w.q_error  # which is free until the theorem is applied
     cdef const double* reward = m.centred
     cdef double gamma = m.gamma
     multiply(&m.contrasts, m.contrasts.value, 0, m.n * (A - 1), <real*>w.v, ahead)

@@ -66,8 +66,9 @@ def divide_rows(
     with nogil:
         for i in range(by.shape[0]):
             divisor = by[i]
-            for k in range(start[i], start[i + (divisor != 1)]):
-                value[k] /= divisor
+            if divisor != 1:
+                for k in range(start[i], start[i + 1]):
+                    value[k] /= divisor
 
 
 def row_means(

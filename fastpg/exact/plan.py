@@ -90,7 +90,7 @@ def plan_elimination(pattern: Sparse, neighbours: Sparse) -> Plan:
 
     # An entry starts in the front of whichever of its two states is eliminated first.
     row = pattern.row_of_entries().astype(np.int32)
-    owner = np.minimum(front_of[row], np.append(front_of, n)[pattern.column])
+    owner = np.minimum(front_of[row], np.pad(front_of, (0, 1), constant_values=n)[pattern.column])
     source = np.argsort(owner, kind="stable").astype(np.int32)
     entry_start = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=len(lasts)))])
     row, column = row[source], pattern.column[source]

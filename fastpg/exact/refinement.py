@@ -175,13 +175,13 @@ class Refinement:
 
     def _visits(self, source: FloatArray) -> tuple[FloatArray, FloatArray]:
         """M⁻ᵀ·source, and its error."""
-        dynamics, error, method = self.dynamics, np.inf, self.dynamics.method
+        dynamics, error, was_iterative = self.dynamics, np.inf, self.dynamics.method.iterative
         d = np.zeros((self.n, 2))
         d[:, 0] = dynamics.solve_in_parts(source, self.gamma, True)[0]
         longest = self._longest_stay() if dynamics.method.iterative else 0
         for attempt in range(ROUNDS):
             if not dynamics.method.iterative:
-                if method.iterative:  # it has stalled since, and elimination has taken over
+                if was_iterative:  # it has stalled since, and elimination has taken over
                     return self._visits(source)
                 error = 0  # elimination keeps every entry's digits
                 break

@@ -43,7 +43,7 @@ class Parser:
         self.discount: float | None = None
         self.sign, self.start_at = 1.0, 0
         self.names: dict[str, Sequence[Any]] = {}
-        self.codes: dict[str, dict[str, int]] = {}
+        self.codes: dict[str, dict[str, int]] = {}  # what each token met so far stands for
         self.tables: dict[str, Entries] = {}
         self.axes: dict[str, list[str]] = {}
         declared = set()
@@ -94,19 +94,21 @@ class Parser:
             self.at += 1
         return self.tokens[first : self.at]
 
-    def number(self, what: str = "a number") -> float:
+    def number(self) -> float:
         token = self.tokens[self.at]
         if not NUMBER.fullmatch(token) or not math.isfinite(value := float(token)):
-            self.fail(f"expected {what}, but found {self.found()}.")
+            self.fail(f"expected a number, but found {self.found()}.")
         self.at += 1
         return value
 
     def numbers(self, count: int) -> FloatArray:
         opening, tokens = self.at - 1, self.tokens[self.at : self.at + count]
         values = np.array(list(map(float, takewhile(NUMBER.fullmatch, tokens))))
-        self.at += int(np.argmin(np.append(np.isfinite(values), False)))
-        if self.at <= opening + count:
-            self.number(f"{count:,} numbers for the entry at line {self.line_of(opening)}")
+        good = len(values) if np.isfinite(values).all() else int(np.isinf(values).argmax())
+        self.at += good
+        if good < count:
+            wanted = f"{count:,} numbers for the entry at line {self.line_of(opening)}"
+            self.fail(f"expected {wanted}, but found {self.found()}.")
         return values
 
     def preamble(self, keyword: str) -> None:

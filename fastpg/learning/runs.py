@@ -260,7 +260,7 @@ class ActorCriticRuns(SampledRuns):
                 if is_sparse(features)
                 else features[states]
             )
-        width = S if features is None else features.shape[1]
+        width = len(states) if features is None else features.shape[1]
         require_memory(16 * len(self.thetas) * width, "The critics")
         self.critics = _padded(np.zeros((len(self.thetas), width)))
         self.memories = np.tile([0.0, -1.0, 0.0], (len(self.thetas), 1))

@@ -42,9 +42,9 @@ class Sparse:
         if isinstance(matrix, np.ndarray):
             return cls(*tables.compress(matrix), matrix.shape[1])
         try:
-            if hasattr(matrix, "check_format"):  # corrupt indices would be read out of bounds
-                matrix = matrix.copy()
-                matrix.check_format()
+            if hasattr(matrix, "check_format"):
+                matrix = matrix.copy()  # or the result could share the caller's arrays
+                matrix.check_format()  # corrupt indices would be read out of bounds
             rows = scipy.sparse.csr_array(matrix)
         except ValueError as error:
             raise ModelError(f"{name} is not a valid sparse matrix: {error}") from None

@@ -1,4 +1,4 @@
-"""Reading the arguments of `MDP`: each function returns a clean copy or says what is wrong."""
+"""Reading the arguments of `MDP`: each function returns clean data or says what is wrong."""
 
 from collections.abc import Callable
 from typing import Any
