@@ -15,7 +15,8 @@ from setuptools.command.build_ext import build_ext
 KERNELS = Path("fastpg/_kernels")
 CHECKED = os.environ.get("FASTPG_CHECKED") == "1"
 SANITIZE = ["-fsanitize=address", "-DFASTPG_CHECKED"] if CHECKED else []
-FLAGS = ["-O1", "-g1", *SANITIZE] if CHECKED else ["-O3", "-g0", "-fno-math-errno", "-fno-wrapv"]
+FAST = ["-O3", "-g0", "-fno-math-errno", "-fno-wrapv", "-falign-loops=32"]
+FLAGS = ["-O1", "-g1", *SANITIZE] if CHECKED else FAST
 
 BUILDS = {"baseline": []}
 if sysconfig.get_platform().endswith("x86_64"):

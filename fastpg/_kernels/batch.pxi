@@ -111,14 +111,10 @@ cdef void evaluate_range(
     const Batch* b, Work* w, real* theta, Work* narrow, index first, index last, Watch* watch
 ) noexcept nogil:
     cdef const Model* m = b.crew.m
-    cdef index count, i
+    cdef index count
     while first < last and not stopped(watch, m.outcomes.start[m.n * m.actions] * 4 + 1000):
         count = min(lane_count(theta), last - first)
         load_group(b.theta + first * m.policy.size, count, m.policy.size, theta)
-        for i in range(0, min(count * m.policy.size, 1024), 8):
-            prefetch(b.theta + (first + count) * m.policy.size + i)
-            if b.gradient:
-                prefetch(b.gradient + first * m.policy.size + i)
         evaluate_group(m, w, theta, count, b.wanted, narrow, watch)
         store_results(b, w, theta, first, count)
         first += count
