@@ -1,4 +1,4 @@
-"""Passes over a model's outcomes that are made once, or that NumPy could only make slowly.
+"""Passes over outcomes and episodes that are made once, or that NumPy could only make slowly.
 
 Outcomes are compressed sparse rows: pair i = s·A + a owns entries start[i] to start[i + 1].
 """
@@ -206,6 +206,21 @@ def round_trips(
                         trip, other = other, trip + value[k] * back[s, column[k]]
                 total[s, a] = trip + other
     return np.asarray(total)
+
+
+def returns(const int64_t[::1] lengths not None, const double[::1] rewards not None, double gamma):
+    """Each episode's return, and for each time the sum of the episodes' rewards to go."""
+    cdef double[::1] by_episode = np.empty(len(lengths)), by_time = np.zeros(np.max(lengths) + 1)
+    cdef index e, t, first = 0
+    cdef double to_go
+    with nogil:
+        for e in range(lengths.shape[0]):
+            to_go = 0
+            for t in range(lengths[e] - 1, -1, -1):
+                to_go = rewards[first + t] + gamma * to_go
+                by_time[t] += to_go
+            by_episode[e], first = to_go, first + lengths[e]
+    return np.asarray(by_episode), np.asarray(by_time)
 
 
 def back_up(

@@ -238,7 +238,7 @@ def _coupled_blocks(
         24 * len(first) * setting.table.mask.size, "A baseline that couples the episodes"
     )
     episodes = _trajectories(setting, pace, rng, threads)
-    require_memory(64 * len(episodes.actions), "A baseline that couples the episodes")
+    require_memory(36 * len(episodes.actions), "A baseline that couples the episodes")
     blocks = np.repeat(np.arange(len(first) - 1), np.diff(first))
     sums = recorded_sums(estimator._rule(setting), setting.table, setting.theta, episodes, blocks)
     totals = [np.bincount(blocks, x) for x in (episodes.returns(), episodes.lengths)]

@@ -1,10 +1,11 @@
 """Applying an estimator to stored episodes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import sampling
+from fastpg._kernels import sampling, tables
 from fastpg.arguments import FloatArray, as_floats
 from fastpg.errors import ModelError
 from fastpg.model.policies import LinearSoftmax, PolicyTable, as_policy, log_probabilities
@@ -55,7 +56,13 @@ def cell_weights(rule: Rule, A: int, size: int, episodes: Trajectories, cells: A
     if rule.coupling == 2 and len(episodes) < 2:
         raise ModelError('The "leave_one_out" baseline needs at least 2 episodes.')
     keys = episodes.states if rule.uses_returns else episodes.states * A + episodes.actions
-    return sampling.credit_recorded(
+    count, scale = len(episodes), 1.0
+    if rule.coupling:  # once it is known, the batch's mean is a baseline like any other
+        means = tables.returns(episodes.lengths, episodes.rewards, rule.gamma)[1] / count
+        scale = count / (count - 1) if rule.coupling == 2 else 1.0
+        rule = replace(rule, coupling=0, baseline=means[:, None])
+        keys = np.zeros(len(keys), np.int32)
+    return scale * sampling.credit_recorded(
         rule,
         episodes.lengths,
         episodes.rewards,
@@ -73,7 +80,8 @@ def recorded_sums(
     O, A = table.mask.shape
     cells, count = episodes.observations * A + episodes.actions, 1
     if blocks is not None:
-        cells, count = cells + np.repeat(blocks * O * A, episodes.lengths), blocks.max() + 1
+        cells += np.repeat((blocks * O * A).astype(cells.dtype), episodes.lengths)
+        count = blocks.max() + 1
     weights = cell_weights(rule, A, count * O * A, episodes, cells).reshape(count, O, A)
     pi = np.exp(log_probabilities(table, theta)) * table.mask
     by_logit = weights - pi * weights.sum(2, keepdims=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastpg._kernels import tables
 from fastpg.arguments import (
     BoolArray,
     FloatArray,
@@ -180,17 +181,20 @@ class Trajectories(Immutable):
             np.cumsum(self.lengths) - self.lengths, self.lengths
         )
 
+    def _discount(self, gamma: float | None) -> float:
+        return as_number("gamma", self._gamma if gamma is None else gamma, 0, 1)
+
     def _discounts(self, gamma: float | None) -> FloatArray:
         """Each step's weight in its episode's objective."""
         if gamma is None and self._continuing:
             return np.repeat(1 / self.lengths, self.lengths)
-        gamma = as_number("gamma", self._gamma if gamma is None else gamma, 0, 1)
-        return (gamma ** np.arange(self.lengths.max()))[self._times]
+        return (self._discount(gamma) ** np.arange(self.lengths.max()))[self._times]
 
     def returns(self, gamma: float | None = None) -> FloatArray:
         """Σ γ^t r_t in each episode. By default, the sampled problem's own objective."""
-        episode = np.repeat(np.arange(len(self)), self.lengths)
-        return sums_by(episode, self._discounts(gamma) * self.rewards, len(self))
+        if gamma is None and self._continuing:
+            return self.returns(1) / self.lengths
+        return tables.returns(self.lengths, self.rewards, self._discount(gamma))[0]
 
     def occupancy(self, gamma: float | None = None) -> FloatArray:
         """The mean of Σ γ^t [s_t = s] over the episodes."""
