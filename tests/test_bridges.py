@@ -65,6 +65,12 @@ def test_jax(policy, dtype):
         jax.config.update("jax_enable_x64", before)
 
 
+def test_a_bad_theta_is_named_under_jit():
+    objective = jax.jit(lambda theta: pg.jax.objective(pg.examples.short_corridor(), theta))
+    with pytest.raises(Exception, match=r"theta\[1\] is nan"):
+        objective(np.array([0, np.nan])).block_until_ready()
+
+
 @pytest.fixture(params=["processes", "dask"])
 def executor(request):
     if request.param == "processes":

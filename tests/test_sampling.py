@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from reference import POLICIES, assert_close, random_case
 
 import fastpg as pg
@@ -132,6 +134,26 @@ def test_sampled_returns_and_occupancy(criterion, policy):
     recorded = estimator.gradient(exact.problem.policy, case.theta, episodes, gamma=case.gamma)
     stderr = pg.estimate(exact.problem, case.theta, estimator, rng=0, **amount).stderr
     assert_within_noise(recorded, pg.moments(exact.problem, case.theta, estimator).mean, stderr)
+
+
+@pytest.mark.parametrize("baseline", [None, "batch_mean", "leave_one_out"])
+@given(lengths=st.lists(st.integers(0, 6), min_size=2, max_size=9), copies=st.integers(1, 12))
+def test_recorded_episodes_of_any_lengths_follow_the_definition(baseline, lengths, copies):
+    rng, lengths = np.random.default_rng(0), np.tile(lengths, copies)
+    mask, n = np.arange(6) < lengths[:, None], len(lengths)
+    actions, rewards = rng.integers(2, size=mask.shape), rng.normal(size=mask.shape) * mask
+    episodes = pg.Trajectories(0 * actions[mask], actions[mask], rewards[mask], lengths)
+    to_go = rewards @ np.tril(0.5 ** np.subtract.outer(np.arange(6.0), np.arange(6)))
+    assert episodes.returns(0.5) == pytest.approx(to_go[:, 0])
+    others = (to_go.sum(0) - to_go) / (n - 1)
+    means = {None: 0, "batch_mean": to_go.mean(0), "leave_one_out": others}
+    weights = to_go - means[baseline]
+    for estimator, weight in [
+        (RewardToGo, weights * 0.5 ** np.arange(6)),
+        (TotalReturn, weights[:, :1]),
+    ]:
+        found = estimator(baseline).gradient(pg.TabularSoftmax(), [[0, 0]], episodes, gamma=0.5)
+        assert found[0, 1] == pytest.approx(np.sum(weight * (actions - 0.5) * mask) / n)
 
 
 def test_recorded_episodes_keep_termination_and_truncation_apart():

@@ -237,14 +237,11 @@ def _variance_is_cheap(problem: Problem) -> bool:
     n, size = layout.chain.n, layout.table.size
     if layout.classes:
         return False
-    sweep = size * (
-        len(layout.chain.outcomes.value) + len(layout.chain.sight.value) * layout.chain.actions
-    )
-    if layout.horizon:
-        return layout.horizon * (sweep + 1e5) < 3e8
-    return n <= 1000 and (
-        sweep < 3e8 or (layout.table.features is None and problem.mdp._sees_states)
-    )
+    chain, tabular = layout.chain, layout.table.features is None and problem.mdp._sees_states
+    sweep = size * (len(chain.outcomes.value) + len(chain.sight.value) * chain.actions)
+    if not layout.horizon:
+        return n <= 1000 and (sweep < 3e8 or tabular)
+    return layout.horizon * (sweep + 1e5) < (4e9 if tabular and not layout.dense else 3e8)
 
 
 def _by_compatible_critic(exact: Evaluation) -> list[Check]:
