@@ -15,7 +15,6 @@ SETUP = "done once; it also checks the model and finds its structure"
 FIXED = "a fixed cost in Python"
 LEAST_SQUARES = "a fixed cost in Python, and a fit that does not square the condition number"
 CENTRED = "a fixed cost in Python, for a form that does not cancel"
-STORED = "both store every episode, and wait on memory"
 CHAIN = "each step waits on the last; ours also cannot overflow, and solves for J at each record"
 FRAMEWORK = "the framework's own cost for a call"
 IMPORT = "nearly all of it is importing NumPy and SciPy"
@@ -23,14 +22,11 @@ REASONS = {
     "`MDP`": SETUP,
     "`MDP`, dense": SETUP,
     "`Problem` and its first gradient": SETUP,
-    "… a horizon, dense": "one thread sweeps the matrix, where BLAS has two",
     "… a batch of 37": FIXED,
     "`hessian`, one product": FIXED,
     "`natural_gradient`": LEAST_SQUARES,
     "`compatible_critic`": LEAST_SQUARES,
     "`optimal`, against QuantEcon": "a fixed cost in Python, in a loop that serves every criterion",
-    "… leave-one-out": STORED,
-    "`estimator.gradient`": STORED,
     "`moments`": CENTRED,
     "`optimal_baseline`, against `moments`' plain way": CENTRED,
     "`optimize`, `GradientAscent`": FIXED,

@@ -172,6 +172,15 @@ def test_sparse_features_and_verify_at_scale():
     assert pg.verify(problem, theta, gradient=gradient, rng=0).verdict == "fail"
 
 
+@pytest.mark.parametrize("terminal", [[], [0]])
+def test_a_horizon_on_a_large_dense_model(terminal):
+    mdp = FAMILIES["large dense"]()
+    mdp = pg.MDP(mdp.transitions, mdp.rewards, terminal=terminal)
+    swept, solved = (pg.Problem(mdp, x) for x in (pg.FiniteHorizon(61, 0.5), pg.Discounted(0.5)))
+    theta = random_theta(swept)
+    assert_close(swept.value_and_grad(theta)[1], textbook(solved, theta)[1])
+
+
 def test_a_dense_array_of_mostly_zeros_runs_as_a_sparse_one():
     sparse = pg.examples.garnet(300, 3, 3)
     dense = pg.Problem(

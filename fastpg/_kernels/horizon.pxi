@@ -4,18 +4,17 @@
 # on the error of u. `pairs` sums d_t(s)·u_{t+1}(s′) over time on the pattern of the flows, so
 # that the actions are visited once and not at every step.
 
-cdef double SETTLED = 8 * EPS
+cdef double settled_rate(
+    const double* before, const double* after, index length, double noise
+) noexcept nogil:
+    """The factor by which one step scaled every entry, to within `noise`; or 0 if there is none.
 
-
-cdef double settled_rate(const double* before, const double* after, index length) noexcept nogil:
-    """The factor by which one step scaled every entry, to within SETTLED; or 0 if there is none.
-
-    The flows are not negative, so k more steps then scale them by its k-th power, to k·SETTLED.
+    The flows are not negative, so k more steps then scale them by its k-th power, to k·noise.
     """
     cdef double rate = summed(after, length) / summed(before, length)
     cdef index s
     for s in range(length):
-        if not fabs(after[s] - rate * before[s]) <= SETTLED * after[s]:
+        if not fabs(after[s] - rate * before[s]) <= noise * after[s]:
             return 0
     return rate
 
@@ -25,7 +24,7 @@ cdef real sweep_forward(
 ) noexcept nogil:
     """Set each step's visits, the occupancy and J, and return the visits' relative error."""
     cdef real* d = <real*>w.visits
-    cdef double rate = 0
+    cdef double rate = 0, noise = 2 * m.rounding * EPS
     cdef index s, t
     memset(w.anchored, 0, m.n)
     factor(m, w, <real*>w.leak, m.gamma, watch)
@@ -43,13 +42,13 @@ cdef real sweep_forward(
         d[m.n] = constant(d, 0)
         add_vector(d, occupancy, m.length)
         if real is double:
-            if not rate and t % 4 == 0 and m.horizon <= 5000:
-                rate = settled_rate(d - m.length, d, m.length)
+            if not rate and t % 4 == 0 and m.horizon * noise <= TOLERANCE / 10:
+                rate = settled_rate(d - m.length, d, m.length, noise)
         if stopped(watch, row_start(&m.pattern, m.n) + 20):
             break
     # On average, a scaled visit lies at most this many steps past the last product.
     cdef double steps = min(<double>m.horizon, 1 / (1 - rate + TINY)) if rate < 1 else m.horizon
-    cdef real error = rounding + summed(occupancy, m.length) * EPS + (rate > 0) * steps * SETTLED
+    cdef real error = rounding + summed(occupancy, m.length) * EPS + (rate > 0) * steps * noise
     for s in range(m.n):
         (<real*>w.d_error)[s] = occupancy[s] * error
     report_objective(m, w, occupancy, <real*>w.d_error)
@@ -86,17 +85,36 @@ cdef inline void step_back_sparse(
 
 
 cdef inline void step_back_dense(
-    const Model* m, Work* w, index t, const real* ring, real* earlier
+    const Model* m, Work* w, index t, real* earlier, index first, index last
 ) noexcept nogil:
-    """As above, with `pairs` brought up to date at every fourth step."""
+    """As above for these states, with `pairs` brought up to date at every fourth step."""
     cdef const real* d = <real*>w.visits + t * m.length
+    cdef const real* ring = <real*>w.local
     cdef real[4] weight
     cdef index s, i
-    for s in range(0 if t % 4 else m.n):
+    for s in range(first, first if t % 4 else last):
         for i in range(4):
             weight[i] = d[i * m.length + s] if t + i < m.horizon else constant(d, 0)
         axpy4(<real*>weight, ring, m.length, <real*>w.pairs + s * m.width, m.width)
-    multiply(&m.pattern, <real*>w.flow, 0, m.n, ring + t % 4 * m.length, earlier)
+    multiply(
+        &m.pattern, <real*>w.flow, first, last - first, ring + t % 4 * m.length, earlier + first
+    )
+
+
+cdef struct StepBack:
+    const Model* m
+    Work* w
+    index t
+
+cdef enum:
+    ROWS_IN_TASK = 64
+    SHARED_STEP = 700  # the fewest dense states whose step repays starting a thread
+
+
+cdef void step_back_part(void* job, index part, index _worker, Watch* _watch) noexcept nogil:
+    cdef StepBack* p = <StepBack*>job
+    cdef index first = part * ROWS_IN_TASK
+    step_back_dense(p.m, p.w, p.t, p.w.v, first, min(first + ROWS_IN_TASK, p.m.n))
 
 
 cdef void evaluate_horizon(
@@ -117,6 +135,7 @@ cdef void evaluate_horizon(
     cdef real* size = <real*>w.reward_size
     cdef real* d
     cdef real* u
+    cdef StepBack job
     cdef real level = constant(ring, 0), level_error = level, shift
     fill_padded(ring, 6 * length)
     fill_padded(worst, length)
@@ -125,8 +144,11 @@ cdef void evaluate_horizon(
         d = <real*>w.visits + t * length
         for s in range(n + 1):
             worst[s] = larger(e[s], worst[s])
-        if m.pattern.width:
-            step_back_dense(m, w, t, ring, earlier)
+        if m.pattern.width >= SHARED_STEP and w.threads > 1:
+            job = StepBack(m, w, t)
+            run_tasks(step_back_part, &job, (n - 1) // ROWS_IN_TASK + 1, w.threads, watch)
+        elif m.pattern.width:
+            step_back_dense(m, w, t, earlier, 0, n)
         else:
             step_back_sparse(m, w, d, ring + t % 4 * length, earlier)
         if m.even:  # the largest error will do for all states, and is cheaper
