@@ -115,9 +115,13 @@ cdef void evaluate_range(
     while first < last and not stopped(watch, m.outcomes.start[m.n * m.actions] * 4 + 1000):
         count = min(lane_count(theta), last - first)
         load_group(b.theta + first * m.policy.size, count, m.policy.size, theta)
+        if m.policy.features.value == NULL and b.gradient != NULL:
+            w.next_in = b.theta + (first + count) * m.policy.size
+            w.next_out = b.gradient + first * m.policy.size
         evaluate_group(m, w, theta, count, b.wanted, narrow, watch)
         store_results(b, w, theta, first, count)
         first += count
+    w.next_in = NULL
 
 
 cdef void batch_task(void* job, index task, index worker, Watch* watch) noexcept nogil:

@@ -97,6 +97,8 @@ cdef struct Work:
     double *pairs
     double *history  # where to write each step's values, or NULL
     double *careful  # allocated on first use
+    const double *next_in  # a batch's rows that will soon be read, or NULL; and written
+    const double *next_out
     int64_t *waiting
     uint8_t *anchored  # states that are made absorbing
     double discount  # of the factors, and −1 when there are none

@@ -117,6 +117,7 @@ static inline uint64_t wide_product(uint64_t a, uint64_t b, uint64_t *low) {
 
 #define shifted_left(x, n) ((x) << (n))
 #define shifted_right(x, n) ((x) >> (n))
+#define prefetch(address) __builtin_prefetch(address)
 #define fetch_add(counter, n) __atomic_fetch_add(counter, n, __ATOMIC_ACQ_REL)
 #define atomic_read(counter) __atomic_load_n(counter, __ATOMIC_ACQUIRE)
 

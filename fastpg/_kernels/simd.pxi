@@ -28,6 +28,7 @@ cdef extern from "simd.h" nogil:
     words shifted_left(words x, int n)
     words shifted_right(words x, int n)
     uint64_t wide_product(uint64_t a, uint64_t b, uint64_t* low)
+    void prefetch(const void* address)
     lanes larger_lanes(lanes a, lanes b)
     double if_equal_scalar(double a, double b, double yes, double no)
     lanes if_equal_lanes(lanes a, lanes b, lanes yes, lanes no)

@@ -12,10 +12,14 @@ cdef struct Pass:
 cdef inline void assemble_rows(
     const Model* m, Work* w, real* leak, index A, index first, index last
 ) noexcept nogil:
-    cdef index s, length, stride = front_stride(leak, m.width)
+    cdef index s, i, length, stride = front_stride(leak, m.width)
     cdef double discount
     cdef real* row
     for s in range(first, last):
+        if real is lanes:  # a little for each state, so that memory's latency passes unseen
+            for i in range(0, A * WIDTH if w.next_in else 0, 8):
+                prefetch(w.next_in + s * A * WIDTH + i)
+                prefetch(w.next_out + s * A * WIDTH + i)
         mix_rewards(m, w, <real*>w.reward, A, s)
         discount = 0 if w.anchored[s] else w.discount
         leak[s] = constant(leak, 1 - discount)
