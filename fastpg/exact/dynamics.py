@@ -135,7 +135,7 @@ class Dynamics:
     def anchors(self) -> BoolArray:
         """A much visited state of each class, from which the others are soon reached."""
         self._anchor(np.zeros(self.chain.n))
-        visits = self.solve_in_parts(self.departures(), 1, True)[0]
+        visits = self.solve_in_parts(self.departures(), 1, True, 1e-8)[0]
         if not np.isfinite(visits).all():
             self._anchor(self.solve(self.recurrent.astype(np.float64), 1 - 1e-12, True))
         elif visits.max() > 100:

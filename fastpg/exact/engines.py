@@ -31,6 +31,8 @@ class Method:
         require_memory(
             8 * (scratch + layout.dense * (len(outcomes) + n) * n), f"Solving for {n:,} states"
         )
+        # Under average reward, an iteration's bound grows with the time between visits to state 0.
+        self.needs_refining = budget and layout.classes and (outcomes.column == 0).mean() < 0.01
         self.suits_lanes = not budget and scratch < (2**20 if plan or layout.horizon else 2**16)
         self.engine = exact.Engine(layout, plan, budget, self.rounding)
 
@@ -54,8 +56,8 @@ class Methods:
         cost = min(n**3 / 3, 15.0 * layout.breadth**3) + 1500 * n
         budget = int(min(cost / (layout.flows * (1.5 if layout.dense else 4) + 80 * n), 20_000))
         worth_trying = not layout.horizon and n > SMALL and budget >= (40 if layout.dense else 60)
-        # Under average reward an iteration needs refining, which is slow when dense.
-        worth_trying &= not (layout.dense and layout.classes)
+        # Under average reward an iteration needs refining, which takes five times as long.
+        worth_trying &= not layout.classes or (budget >= 300 and not layout.dense)
         self.current = Method(layout, budget=budget) if worth_trying else self.direct
 
     @cached_property

@@ -33,7 +33,7 @@ def solve(methods: Methods, thetas: FloatArray, wanted: Wanted) -> Solution:
     chunk = (
         exact.LANES * max(1, min(int(2e5 / method.cost), runs // (8 * workers))) if in_lanes else 1
     )
-    if layout.recurrent is None:
+    if layout.recurrent is None and (not method.needs_refining or wanted == Wanted.OBJECTIVE_ONLY):
         solution = Solution(*method.engine.run(thetas, wanted, in_lanes, chunk, workers, threads))
     else:
         layout.table.check(thetas.reshape(runs, *layout.table.shape))
