@@ -38,7 +38,10 @@ def test_torch(criterion, policy):
 
 @pytest.mark.parametrize("policy", ["tabular", "linear"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_jax(policy, dtype):
+@pytest.mark.parametrize("in_place", [True, False])
+def test_jax(policy, dtype, in_place, monkeypatch):
+    if not in_place:  # as on an accelerator, or with a release that lacks it
+        monkeypatch.setattr(pg.jax, "buffer_callback", None)
     case = random_case("episodic", policy)
     problem, thetas = case.problem(), np.stack([case.theta, -case.theta]).astype(dtype)
     values, gradients = problem.value_and_grad(thetas)

@@ -237,7 +237,7 @@ def _variance_is_cheap(problem: Problem) -> bool:
     n, size = layout.chain.n, layout.table.size
     if layout.classes:
         return False
-    chain, tabular = layout.chain, layout.table.features is None and problem.mdp._sees_states
+    chain, tabular = layout.chain, layout.tabular
     sweep = size * (len(chain.outcomes.value) + len(chain.sight.value) * chain.actions)
     if not layout.horizon:
         return n <= 1000 and (sweep < 3e8 or tabular)

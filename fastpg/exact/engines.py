@@ -56,7 +56,7 @@ class Methods:
         cost = min(n**3 / 3, 15.0 * layout.breadth**3) + 1500 * n
         budget = int(min(cost / (layout.flows * (1.5 if layout.dense else 4) + 80 * n), 20_000))
         worth_trying = not layout.horizon and n > SMALL and budget >= (40 if layout.dense else 60)
-        # Under average reward an iteration needs refining, which takes five times as long.
+        # Under average reward an iteration needs refining, which takes several solves more.
         worth_trying &= not layout.classes or (budget >= 300 and not layout.dense)
         self.current = Method(layout, budget=budget) if worth_trying else self.direct
 

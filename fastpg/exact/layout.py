@@ -29,8 +29,8 @@ class Layout:
             self.classes = int(chain.classes.max()) + 1
             if chain.classes.any():
                 self.recurrent = chain.classes >= 0
-        self.plain = chain.mdp._sees_states and table.features is None and not entropy
-        self.plain &= table.available is None
+        self.tabular = chain.mdp._sees_states and table.features is None  # logits for each state
+        self.plain = self.tabular and not entropy and table.available is None
         self.careful_first = bool(self.horizon) or (n <= SMALL and self.recurrent is None)
 
         # Where no episode ends, a constant in the rewards changes no advantage, only digits.

@@ -293,9 +293,8 @@ def runs_for(problem: Problem, method: Method) -> type[Runs]:
             if layout.classes or (estimator._needs_model and wants_more)
             else ReinforceRuns
         )
-    has_closed_form = layout.table.features is None and problem.mdp._sees_states
     return (
         ExactRuns
-        if layout.careful_first and (isinstance(method, GradientAscent) or has_closed_form)
+        if layout.careful_first and (isinstance(method, GradientAscent) or layout.tabular)
         else SteppedRuns
     )

@@ -124,7 +124,7 @@ class TimedRoundTrips(Route):
 
 
 def route_for(centred: Centred) -> Route:
-    setting = centred.setting
-    if setting.table.features is not None or not setting.problem.mdp._sees_states:
+    layout = centred.setting.layout
+    if not layout.tabular:
         return Route(centred)
-    return (TimedRoundTrips if setting.layout.horizon else RoundTrips)(centred)
+    return (TimedRoundTrips if layout.horizon else RoundTrips)(centred)
