@@ -12,6 +12,8 @@ include "random.pxi"
 include "tape.pxi"
 include "episodes.pxi"
 include "learning.pxi"
+include "actor_critic.pxi"
+include "learner.pxi"
 include "moments.pxi"
 
 
