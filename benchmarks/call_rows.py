@@ -43,7 +43,11 @@ def exact_rows(m):
     )
     yield "… dense", full.value_and_grad, lambda x: plain.evaluate(softmax(x), dense, *m.model[1:])
     for name, problem, model in [
-        ("average reward", pg.Problem(full.mdp, pg.AverageReward()), (dense, m.R, m.start, None)),
+        (
+            "average reward, dense",
+            pg.Problem(full.mdp, pg.AverageReward()),
+            (dense, m.R, m.start, None),
+        ),
         ("γ = 1", m.episodic, (m.P * ~m.episodic.mdp.terminal, m.R, m.start, 1)),
         ("a horizon", m.finite, (*m.model, HORIZON)),
         (
@@ -57,6 +61,11 @@ def exact_rows(m):
             problem.value_and_grad,
             lambda x, model=model: plain.evaluate(softmax(x), *model),
         )
+    yield (
+        "… average reward, against BiCGSTAB",
+        pg.Problem(m.mdp, pg.AverageReward()).value_and_grad,
+        lambda x, P=m.mdp.transitions: plain.sparse_average_gradient(x, P, m.R),
+    )
     yield (
         "… 11 features",
         lambda _: m.linear.value_and_grad(m.weights),

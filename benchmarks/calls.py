@@ -15,13 +15,14 @@ SETUP = "done once; it also checks the model and finds its structure"
 FIXED = "a fixed cost in Python"
 LEAST_SQUARES = "a fixed cost in Python, and a fit that does not square the condition number"
 CENTRED = "a fixed cost in Python, for a form that does not cancel"
-CHAIN = "each step waits on the last; ours also cannot overflow, and solves for J at each record"
+CHAIN = "each step waits on the last, and ours also solves for J at each record"
 FRAMEWORK = "the framework's own cost for a call"
 IMPORT = "nearly all of it is importing NumPy and SciPy"
 REASONS = {
     "`MDP`": SETUP,
     "`MDP`, dense": SETUP,
     "`Problem` and its first gradient": SETUP,
+    "… average reward, against BiCGSTAB": "ours refines until it can bound its error",
     "… a batch of 37": FIXED,
     "`hessian`, one product": FIXED,
     "`natural_gradient`": LEAST_SQUARES,

@@ -6,7 +6,9 @@ A model is (P, R, start), with P dense (S, A, S).
 import numba
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 from baselines import softmax
+from scipy.sparse.linalg import LinearOperator, bicgstab
 
 
 def validated(P, R):
@@ -206,6 +208,21 @@ def gymnasium_arrays(env):
             P[s, a, following] += p * (not done)
             R[s, a] += p * reward
     return validated(P + np.eye(S)[0] * (1 - P.sum(2, keepdims=True)), R)
+
+
+def sparse_average_gradient(theta, P, R):
+    """BiCGSTAB on I − P_π + 1·1ᵀ/S, for a sparse P (S·A, S)."""
+    (S, A), pi = R.shape, softmax(theta)
+    mixing = scipy.sparse.csr_array((pi.ravel(), np.arange(S * A), np.arange(0, S * A + 1, A)))
+    flows = mixing @ P
+
+    def solve(W, b):
+        M = LinearOperator((S, S), lambda x: x - W @ x + x.mean(), dtype=float)
+        return bicgstab(M, b, np.linspace(0, 1 / S, S), rtol=1e-12)[0]
+
+    d, v = solve(flows.T, np.full(S, 1 / S)), solve(flows, (pi * R).sum(1))
+    q = R + (P @ v).reshape(S, A)
+    return d[:, None] * pi * (q - (pi * q).sum(1, keepdims=True))
 
 
 def read_entries(path, S, A):
