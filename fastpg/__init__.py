@@ -4,8 +4,8 @@ from importlib import import_module
 from types import ModuleType
 
 from fastpg import estimators, examples, optimizers
-from fastpg.checks.audit import audit
-from fastpg.checks.verify import verify
+from fastpg.checks.audit.verdict import audit
+from fastpg.checks.verify.verification import verify
 from fastpg.errors import AccuracyWarning, ModelError
 from fastpg.exact.control import optimal
 from fastpg.exact.curvature import fisher, hessian, natural_gradient
@@ -17,8 +17,8 @@ from fastpg.learning.optimize import optimize
 from fastpg.model.criteria import AverageReward, Discounted, FiniteHorizon
 from fastpg.model.mdp import MDP
 from fastpg.model.policies import LinearSoftmax, TabularSoftmax
+from fastpg.moments.moments import moments, optimal_baseline
 from fastpg.sampling.critic import compatible_critic
-from fastpg.sampling.moments import moments, optimal_baseline
 from fastpg.sampling.monte_carlo import estimate, sample
 from fastpg.sampling.trajectories import Trajectories
 

@@ -1,25 +1,20 @@
-"""Checks on arguments, and on what this machine can give, that every public call shares."""
+"""The checks on arguments that every public call shares."""
 
 import math
 import numbers
-import os
 import reprlib
-import resource
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastpg.errors import ModelError, TooLargeError
+from fastpg.arrays import BoolArray, FloatArray
+from fastpg.errors import ModelError
+from fastpg.resources import require_memory
 
-FloatArray: TypeAlias = NDArray[np.float64]
-IntArray: TypeAlias = NDArray[np.integer[Any]]
-BoolArray: TypeAlias = NDArray[np.bool_]
 T = TypeVar("T")
 
 shown = reprlib.repr
@@ -117,35 +112,10 @@ def as_generator(rng: Any) -> np.random.Generator:
         ) from error
 
 
-def sums_by(index: IntArray, weights: NDArray[Any], count: int = 0) -> FloatArray:
-    """The sum of the weights at each index."""
-    return np.asarray(np.bincount(index, weights, count), np.float64)
-
-
 def place(name: str, where: Iterable[object]) -> str:
     """`name[i, j]`, or the name alone for a scalar."""
     inside = ", ".join(repr(x.item() if isinstance(x, np.generic) else x) for x in where)
     return f"{name}[{inside}]" if inside else name
-
-
-def frozen(array: NDArray[Any]) -> NDArray[Any]:
-    array.flags.writeable = False
-    return array
-
-
-class Immutable:
-    """A base for objects that set their attributes once, through `vars(self)`."""
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} is immutable: build a new one instead.")
-
-    def __delattr__(self, name: str) -> NoReturn:
-        self.__setattr__(name, None)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {key: frozen(x) if isinstance(x, np.ndarray) else x for key, x in state.items()}
-        )
 
 
 def as_workers(workers: object) -> int | Executor | None:
@@ -158,32 +128,3 @@ def as_workers(workers: object) -> int | Executor | None:
             f"workers must be a thread count ≥ 1 or a concurrent.futures.Executor, not "
             f"{shown(workers)}. For Dask, pass client.get_executor()."
         ) from None
-
-
-def cpu_count() -> int:
-    """The processors that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-@cache
-def _installed_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
-
-
-def memory_limit() -> int:
-    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return _installed_memory() if cap < 0 else min(cap, _installed_memory())
-
-
-def require_memory(size: float, what: str, remedy: str = "") -> None:
-    """Refuse a request for `size` bytes that could not be met."""
-    if size > 2**26 and size > 0.8 * memory_limit():
-        raise TooLargeError(
-            f"{what} would need {size / 1e9:,.1f} GB of memory, and this process may use "
-            f"{memory_limit() / 1e9:,.1f} GB. {remedy}".strip()
-        )

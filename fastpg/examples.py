@@ -6,12 +6,13 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import as_count, as_finite, as_generator, as_number, require_memory
+from fastpg.arguments import as_count, as_finite, as_generator, as_number
 from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
 from fastpg.model.criteria import AverageReward, Criterion, Discounted, FiniteHorizon, as_criterion
 from fastpg.model.mdp import MDP
 from fastpg.model.policies import LinearSoftmax
+from fastpg.resources import require_memory
 
 __all__ = [
     "agarwal_chain",

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, as_count, as_instance
+from fastpg.arguments import as_count, as_instance
+from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError, needs
 from fastpg.exact.curvature import as_evaluation
 from fastpg.exact.evaluation import Evaluation
 from fastpg.learning.optimize import Optimization
-from fastpg.sampling.moments import Moments
+from fastpg.moments.moments import Moments
 from fastpg.sampling.monte_carlo import Estimate
 
 with needs("matplotlib"):
@@ -24,7 +25,7 @@ MOVES = {"u": (0, -1), "r": (1, 0), "d": (0, 1), "l": (-1, 0)}
 
 
 def _axes(ax: Any) -> Any:
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
+    return plt.subplots(compiled="constrained")[1] if ax is None else ax
 
 
 def _legend(ax: Any, handles: list[Any], labels: Any) -> None:

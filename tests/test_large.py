@@ -10,9 +10,9 @@ from scipy.sparse.linalg import spsolve
 from scipy.special import softmax
 
 import fastpg as pg
-from fastpg.exact.dynamics import Dynamics
-from fastpg.exact.engines import Method
-from fastpg.exact.solver import Wanted
+from fastpg.solvers.choice import Solver
+from fastpg.solvers.ladder import Wanted
+from fastpg.solvers.system import PolicySystem
 
 
 def textbook(problem, theta):
@@ -94,11 +94,11 @@ def test_hard_settings_against_the_careful_path(family, criterion, scale):
     theta = random_theta(problem, scale)
     exact = problem.evaluate(theta)
     report, gradient, _, occupancy, _, advantage = (
-        Dynamics(problem._methods, theta).space().careful(Wanted.DETAILS)
+        PolicySystem(problem._solvers, theta).space().careful(Wanted.DETAILS)
     )
     assert_close(exact.gradient.ravel(), gradient)
     assert np.abs(exact.gradient.ravel() - gradient).max() <= exact.gradient_error + report[3]
-    states = problem._methods.layout.chain.states
+    states = problem._solvers.compiled.model.states
     assert_close(exact.occupancy[states], occupancy)
     assert_close(exact.advantage[states], advantage)
     assert exact.objective == pytest.approx(report[0], rel=1e-10)
@@ -108,10 +108,10 @@ def test_a_stalled_iteration_falls_back_to_elimination():
     problem = pg.examples.garnet(1500, 3, 1, pg.Discounted(1 - 1e-6))
     mild, saturated = random_theta(problem, 0.1), random_theta(problem, 12)
     before = problem.value_and_grad(mild)[1]
-    assert problem._methods.current.iterative
-    problem._methods.current = Method(problem._methods.layout, budget=10)  # too few, on any build
+    assert problem._solvers.current.iterative
+    problem._solvers.current = Solver(problem._solvers.compiled, budget=10)  # too few, on any build
     assert_close(problem.value_and_grad(saturated)[1], textbook(problem, saturated)[1], 1e-6)
-    assert not problem._methods.current.iterative
+    assert not problem._solvers.current.iterative
     assert_close(problem.value_and_grad(mild)[1], before)
 
 
@@ -187,7 +187,7 @@ def test_a_dense_array_of_mostly_zeros_runs_as_a_sparse_one():
         pg.MDP(sparse.mdp.transitions.toarray().reshape(300, 3, 300), sparse.mdp.rewards),
         sparse.criterion,
     )
-    assert not dense._methods.layout.dense
+    assert not dense._solvers.compiled.dense
     assert dense.objective(random_theta(dense)) == sparse.objective(random_theta(dense))
 
 

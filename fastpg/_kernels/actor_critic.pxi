@@ -16,7 +16,7 @@ cdef struct Actor:
     uint64_t[8] random
 
 
-cdef inline double critic_value(const Lesson* job, const double* weights, index s) noexcept nogil:
+cdef inline double critic_value(const LearnJob* job, const double* weights, index s) noexcept nogil:
     cdef double value
     if job.critic_features.value == NULL:
         return weights[s]
@@ -24,7 +24,7 @@ cdef inline double critic_value(const Lesson* job, const double* weights, index 
     return value
 
 
-cdef inline void look(const World* w, Actor* x) noexcept nogil:
+cdef inline void look(const LearnModel* w, Actor* x) noexcept nogil:
     fill_random(x.seed, x.random, 4 + (x.s < 0))
     if x.s < 0:
         x.s, x.time = draw(w.starts, Span(0, w.n + w.ragged), x.random[4]), 0
@@ -33,15 +33,15 @@ cdef inline void look(const World* w, Actor* x) noexcept nogil:
         refresh(w, x.theta, x.o, &x.work, x.work.gap, x.work.pi)
 
 
-cdef inline void take_action(const World* w, Actor* x) noexcept nogil:
+cdef inline void take_action(const LearnModel* w, Actor* x) noexcept nogil:
     cdef index A = w.policy.actions
     if x.s < w.n:
         x.a = choose(x.work.pi, A, x.random[1])
         x.outcome = draw(w.moves, span_of(w.outcomes.start, x.s * A + x.a), x.random[2])
 
 
-cdef inline void learn(const Lesson* job, Actor* x, index t) noexcept nogil:
-    cdef const World* w = job.world
+cdef inline void learn(const LearnJob* job, Actor* x, index t) noexcept nogil:
+    cdef const LearnModel* w = job.learn_model
     if x.s == w.n:
         x.s = -1
         return
@@ -66,9 +66,9 @@ cdef inline void learn(const Lesson* job, Actor* x, index t) noexcept nogil:
     x.s = following if uniform(x.random[3]) < w.gamma else -1
 
 
-cdef void actor_critic_task(void* argument, index task, index _worker, Watch* watch) noexcept nogil:
-    cdef Lesson* job = <Lesson*>argument
-    cdef const World* w = job.world
+cdef void actor_critic_task(void* argument, index task, index _worker, Interrupt* interrupt) noexcept nogil:
+    cdef LearnJob* job = <LearnJob*>argument
+    cdef const LearnModel* w = job.learn_model
     cdef index t, i, run, done = 0, A = w.policy.actions, row = padded(A)
     cdef index size = padded(w.policy.size), critic_size = padded(job.critic_size)
     cdef index first = task * job.group, count = min(job.group, job.runs - first)
@@ -92,7 +92,7 @@ cdef void actor_critic_task(void* argument, index task, index _worker, Watch* wa
         memcpy(x.seed, job.seeds + run * SEED_WORDS, sizeof(x.seed))
     for t in range(job.steps):
         done = record(job, thetas, first, count, t, done)
-        if stopped(watch, cost):
+        if stopped(interrupt, cost):
             break
         for i in range(count):
             look(w, actors + i)

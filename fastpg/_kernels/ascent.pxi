@@ -1,7 +1,7 @@
 # Exact ascent, plain or natural, as independent runs in lanes.
 
-cdef struct Ascent:
-    Crew crew
+cdef struct AscentJob:
+    BatchJob batch
     double* theta  # (runs, size), updated in place
     const double* step_sizes
     const int64_t* record_at  # increasing step numbers
@@ -21,7 +21,7 @@ cdef void add_natural_step(const Model* m, Work* w, real* theta, real size) noex
     cdef real mean, step, zero = constant(theta, 0)
     cdef double count
     for s in range(m.n):
-        advantage, available = <real*>w.advantage + s * A, mask_of(&m.policy, m.sight.column[s])
+        advantage, available = <real*>w.advantage + s * A, mask_of(&m.policy, m.observation_matrix.column[s])
         mean, count, step = zero, 0, size
         if m.horizon or m.gamma == 0:
             step = if_equal((<real*>w.d)[s], zero, zero, size)
@@ -31,21 +31,21 @@ cdef void add_natural_step(const Model* m, Work* w, real* theta, real size) noex
         mean = mean * (1 / count)
         for a in range(A):
             if available == NULL or available[a]:
-                theta[m.sight.column[s] * A + a] += step * (advantage[a] - mean)
+                theta[m.observation_matrix.column[s] * A + a] += step * (advantage[a] - mean)
 
 
 cdef void ascend_group(
-    const Ascent* job, Work* w, real* theta, Work* narrow, index first, index count, Watch* watch
+    const AscentJob* job, Work* w, real* theta, Work* narrow, index first, index count, Interrupt* interrupt
 ) noexcept nogil:
-    cdef const Model* m = job.crew.m
+    cdef const Model* m = job.batch.m
     cdef index t, lane, record = 0, running = count, step = lane_count(theta), size = m.policy.size
     cdef real active = constant(theta, 1)
     cdef double* report
     cdef double* worst
     load_group(job.theta + first * size, count, size, theta)
     for t in range(job.steps):
-        evaluate_group(m, w, theta, count, ADVANTAGE if job.natural else GRADIENT, narrow, watch)
-        if stopped(watch, m.outcomes.start[m.n * m.actions] * 4 + 1000):
+        evaluate_group(m, w, theta, count, ADVANTAGE if job.natural else GRADIENT, narrow, interrupt)
+        if stopped(interrupt, m.outcomes.start[m.n * m.actions] * 4 + 1000):
             return
         for lane in range(count):
             if not lane_at(&active, lane)[0]:
@@ -74,12 +74,12 @@ cdef void ascend_group(
     store_group(theta, count, size, job.theta + first * size)
 
 
-cdef void ascent_task(void* argument, index task, index worker, Watch* watch) noexcept nogil:
-    cdef Ascent* job = <Ascent*>argument
-    cdef index first = task * job.crew.chunk, count = min(job.crew.chunk, job.crew.runs - first)
-    cdef Work* narrow = job.crew.narrow[worker]
-    cdef Work* wide = job.crew.wide[worker]
+cdef void ascent_task(void* argument, index task, index worker, Interrupt* interrupt) noexcept nogil:
+    cdef AscentJob* job = <AscentJob*>argument
+    cdef index first = task * job.batch.chunk, count = min(job.batch.chunk, job.batch.runs - first)
+    cdef Work* narrow = job.batch.narrow[worker]
+    cdef Work* wide = job.batch.wide[worker]
     if wide:
-        ascend_group(job, wide, <lanes*>wide.theta, narrow, first, count, watch)
+        ascend_group(job, wide, <lanes*>wide.theta, narrow, first, count, interrupt)
     else:
-        ascend_group(job, narrow, narrow.theta, narrow, first, count, watch)
+        ascend_group(job, narrow, narrow.theta, narrow, first, count, interrupt)

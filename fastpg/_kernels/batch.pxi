@@ -1,6 +1,6 @@
 # Many policies at once: one to a SIMD lane, and groups of lanes over threads.
 
-cdef struct Crew:
+cdef struct BatchJob:
     const Model* m
     Work** wide  # for each worker; NULL when the policies go one at a time
     Work** narrow
@@ -40,24 +40,24 @@ cdef inline void store_group(const real* x, index count, index n, double* rows) 
 
 cdef void evaluate_group(
     const Model* m, Work* w, const real* theta, index count, Wanted wanted, Work* narrow,
-    Watch* watch,
+    Interrupt* interrupt,
 ) noexcept nogil:
     """Take the fast path in all lanes, and then the careful one in each lane that needs it."""
     cdef real rounding = set_policy(m, w, theta)
     cdef index lane, step = lane_count(theta), cells = m.policy.observations * m.actions
     cdef Status status
     if m.horizon:
-        evaluate_horizon(m, w, rounding, wanted, watch)
+        evaluate_horizon(m, w, rounding, wanted, interrupt)
     else:
-        evaluate_stationary(m, w, rounding, wanted, watch)
+        evaluate_stationary(m, w, rounding, wanted, interrupt)
     for lane in range(count):
         status = judge(m, w.report + lane, step, wanted)
-        if status == ACCEPTED or status == BAD_THETA or not m.careful_first or watch.halted:
+        if status == ACCEPTED or status == BAD_THETA or not m.careful_first or interrupt.halted:
             continue
         if real is lanes:
             copy_lane(w.theta + lane, step, narrow.theta, 1, m.policy.size)
             fill(narrow.report, <int>FIELDS, 0)
-        status = evaluate_carefully(m, narrow, wanted, watch)
+        status = evaluate_carefully(m, narrow, wanted, interrupt)
         narrow.report[<int>STATUS], narrow.discount = <int>status, -1
         if real is lanes:
             copy_lane(narrow.report, 1, w.report + lane, step, <int>FIELDS)
@@ -69,8 +69,8 @@ cdef void evaluate_group(
                 copy_lane(narrow.advantage, 1, w.advantage + lane, step, m.n * m.actions)
 
 
-cdef struct Batch:
-    Crew crew
+cdef struct EvaluateJob:
+    BatchJob batch
     Wanted wanted
     const double* theta
     double *report  # field by field
@@ -82,9 +82,9 @@ cdef struct Batch:
 
 
 cdef void store_results(
-    const Batch* b, Work* w, const real* like, index i, index count
+    const EvaluateJob* b, Work* w, const real* like, index i, index count
 ) noexcept nogil:
-    cdef const Model* m = b.crew.m
+    cdef const Model* m = b.batch.m
     cdef index size = m.policy.size, cells = m.policy.observations * m.actions, n = m.n
     cdef index field
     # Of an accepted gradient's report, only the first and last fields are read.
@@ -95,9 +95,9 @@ cdef void store_results(
         if brief and <int>OBJECTIVE < field < <int>STATUS:
             continue
         if count == lane_count(like):
-            (<real*>(b.report + field * b.crew.runs + i))[0] = (<real*>w.report)[field]
+            (<real*>(b.report + field * b.batch.runs + i))[0] = (<real*>w.report)[field]
         else:
-            memcpy(b.report + field * b.crew.runs + i, <real*>w.report + field, 8 * count)
+            memcpy(b.report + field * b.batch.runs + i, <real*>w.report + field, 8 * count)
     if b.wanted != OBJECTIVE_ONLY:
         store_group(<real*>w.gradient, count, size, b.gradient + i * size)
     if b.wanted >= DETAILS:
@@ -108,28 +108,28 @@ cdef void store_results(
 
 
 cdef void evaluate_range(
-    const Batch* b, Work* w, real* theta, Work* narrow, index first, index last, Watch* watch
+    const EvaluateJob* b, Work* w, real* theta, Work* narrow, index first, index last, Interrupt* interrupt
 ) noexcept nogil:
-    cdef const Model* m = b.crew.m
+    cdef const Model* m = b.batch.m
     cdef index count
-    while first < last and not stopped(watch, m.outcomes.start[m.n * m.actions] * 4 + 1000):
+    while first < last and not stopped(interrupt, m.outcomes.start[m.n * m.actions] * 4 + 1000):
         count = min(lane_count(theta), last - first)
         load_group(b.theta + first * m.policy.size, count, m.policy.size, theta)
         if m.policy.features.value == NULL and b.gradient != NULL:
             w.next_in = b.theta + (first + count) * m.policy.size
             w.next_out = b.gradient + first * m.policy.size
-        evaluate_group(m, w, theta, count, b.wanted, narrow, watch)
+        evaluate_group(m, w, theta, count, b.wanted, narrow, interrupt)
         store_results(b, w, theta, first, count)
         first += count
     w.next_in = NULL
 
 
-cdef void batch_task(void* job, index task, index worker, Watch* watch) noexcept nogil:
-    cdef Batch* b = <Batch*>job
-    cdef index first = task * b.crew.chunk, last = min(first + b.crew.chunk, b.crew.runs)
-    cdef Work* narrow = b.crew.narrow[worker]
-    cdef Work* wide = b.crew.wide[worker]
+cdef void batch_task(void* job, index task, index worker, Interrupt* interrupt) noexcept nogil:
+    cdef EvaluateJob* b = <EvaluateJob*>job
+    cdef index first = task * b.batch.chunk, last = min(first + b.batch.chunk, b.batch.runs)
+    cdef Work* narrow = b.batch.narrow[worker]
+    cdef Work* wide = b.batch.wide[worker]
     if wide:
-        evaluate_range(b, wide, <lanes*>wide.theta, narrow, first, last, watch)
+        evaluate_range(b, wide, <lanes*>wide.theta, narrow, first, last, interrupt)
     else:
-        evaluate_range(b, narrow, narrow.theta, narrow, first, last, watch)
+        evaluate_range(b, narrow, narrow.theta, narrow, first, last, interrupt)

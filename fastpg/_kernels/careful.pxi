@@ -49,7 +49,7 @@ cdef inline void swap(double* x, index i, index j) noexcept nogil:
     x[i], x[j] = x[j], x[i]
 
 
-cdef void eliminate_by_largest_pivot(Careful* c, Watch* watch) noexcept nogil:
+cdef void eliminate_by_largest_pivot(Careful* c, Interrupt* interrupt) noexcept nogil:
     cdef index i, j, k, best, stride = c.stride
     cdef double* row
     cdef double* inflow
@@ -78,7 +78,7 @@ cdef void eliminate_by_largest_pivot(Careful* c, Watch* watch) noexcept nogil:
                 axpy(inflow[i], row, c.onward + i * stride, padded(k))
                 c.onward[i * stride + i] = c.onward[i * stride + k] = 0
                 c.leak[i] += inflow[i] * c.leak[k]
-        if stopped(watch, k * k):
+        if stopped(interrupt, k * k):
             return
     for k in range(c.n):
         c.place[c.state[k]] = k
@@ -98,7 +98,7 @@ cdef void solve_visits(const Careful* c, const double* start, double* d) noexcep
 
 
 cdef void solve_differences(
-    const Careful* c, double* r, double* v, double* table, double sign, Watch* watch
+    const Careful* c, double* r, double* v, double* table, double sign, Interrupt* interrupt
 ) noexcept nogil:
     """D_km = r_k − leak_k·v_m + Σ_j onward_kj·D_jm. With sign = +1, the same on absolute values."""
     cdef index j, k, stride = c.stride
@@ -121,12 +121,12 @@ cdef void solve_differences(
         for j in range(k):
             table[j * stride + k] = sign * row[j]
         v[k] = r[k] + dot(onward, v, padded(k))
-        if stopped(watch, k * k):
+        if stopped(interrupt, k * k):
             return
 
 
 cdef Status attempt(
-    const Model* m, Work* w, Careful* c, Twofold gain, bint shaped, Wanted wanted, Watch* watch
+    const Model* m, Work* w, Careful* c, Twofold gain, bint shaped, Wanted wanted, Interrupt* interrupt
 ) noexcept nogil:
     """Evaluate with the rewards less `gain` and, if `shaped`, shaped by c.potential."""
     cdef index s, a, j, k, n = m.n, A = m.actions
@@ -152,15 +152,15 @@ cdef Status attempt(
             c.r_size[k] += pi[a - s * A] * c.shaped_error[a]
         objective += w.d[s] * (c.r[k] + gain.high)
         objective_error += w.d[s] * c.r_size[k] + w.d_error[s] * (fabs(c.r[k]) + fabs(gain.high))
-        if shaped and not m.classes:
+        if shaped and not m.class_count:
             add_to(&anchor, times(c.potential[s], m.start[s]))
-        if m.classes:  # v is of the order of r / VANISHING_LEAK, and must not overflow
+        if m.class_count:  # v is of the order of r / VANISHING_LEAK, and must not overflow
             scale = max(scale, fabs(c.r[k]), c.r_size[k])
     offer_objective(w, objective + anchor.high + anchor.low, objective_error)
     for k in range(n):
         c.r[k], c.r_size[k] = c.r[k] / scale, c.r_size[k] / scale
-    solve_differences(c, c.r, c.v, c.difference, -1, watch)
-    solve_differences(c, c.r_size, c.v_size, c.difference_size, 1, watch)
+    solve_differences(c, c.r, c.v, c.difference, -1, interrupt)
+    solve_differences(c, c.r_size, c.v_size, c.difference_size, 1, interrupt)
 
     # Up to a constant, Q(s, a) = R(s, a) − γ·Σ Pr(s′|s, a)·D(s, s′), with D(s, end) = v(s).
     for s in range(n):
@@ -178,7 +178,7 @@ cdef Status attempt(
         j = c.place[likeliest(w.d, n)] if k == 0 else j
         c.r[k] = c.difference[k * c.stride + j] * scale
         c.r_size[k] = c.difference_size[k * c.stride + j] * scale
-        c.v[k] *= scale * VANISHING_LEAK if m.classes else 1
+        c.v[k] *= scale * VANISHING_LEAK if m.class_count else 1
     apply_theorem_precisely(m, w, w.pivot, w.v_error)
     return judge(m, w.report, 1, wanted)
 
@@ -198,12 +198,12 @@ cdef Twofold absorb_values(const Model* m, Work* w, Careful* c, Twofold gain) no
         c.previous[s], c.potential[s] = c.potential[s], plus(c.potential[s], value)
     if m.ends:
         return gain
-    return plus(gain, exact_product(c.v[centre], 1 if m.classes else 1 - m.gamma))
+    return plus(gain, exact_product(c.v[centre], 1 if m.class_count else 1 - m.gamma))
 
 
-cdef Status evaluate_carefully(const Model* m, Work* w, Wanted wanted, Watch* watch) noexcept nogil:
+cdef Status evaluate_carefully(const Model* m, Work* w, Wanted wanted, Interrupt* interrupt) noexcept nogil:
     if m.horizon:
-        return evaluate_horizon_precisely(m, w, wanted, NULL, watch)
+        return evaluate_horizon_precisely(m, w, wanted, NULL, interrupt)
     if w.careful == NULL:
         w.careful = <double*>malloc(8 * careful_doubles(m))
         if w.careful == NULL:
@@ -216,12 +216,12 @@ cdef Status evaluate_carefully(const Model* m, Work* w, Wanted wanted, Watch* wa
     for s in range(n):
         row, c.state[s] = c.onward + s * c.stride, s
         set_flow(m, w, &m.moves, m.actions, s, m.gamma, row, m.width)
-        c.leak[s] = row[n] + (VANISHING_LEAK if m.classes else 1 - m.gamma)
+        c.leak[s] = row[n] + (VANISHING_LEAK if m.class_count else 1 - m.gamma)
         row[s] = row[n] = 0
-    eliminate_by_largest_pivot(&c, watch)
+    eliminate_by_largest_pivot(&c, interrupt)
     for s in range(n):
-        weak += not c.pivot[s] > (WEAKEST_LINK if m.classes else 1e-305)
-    if weak > m.classes or watch.halted:
+        weak += not c.pivot[s] > (WEAKEST_LINK if m.class_count else 1e-305)
+    if weak > m.class_count or interrupt.halted:
         return NOT_FINITE
 
     # The theorem's weights (w.pivot, with their error in w.v_error) are the occupancy, except that
@@ -232,25 +232,25 @@ cdef Status evaluate_carefully(const Model* m, Work* w, Wanted wanted, Watch* wa
         if m.recurrent and not m.recurrent[s]:
             w.d[s] = 0
         else:
-            w.d[s] = w.pivot[s] = w.pivot[s] * (VANISHING_LEAK if m.classes else 1)
+            w.d[s] = w.pivot[s] = w.pivot[s] * (VANISHING_LEAK if m.class_count else 1)
         w.d_error[s], w.v_error[s] = w.d[s] * error, w.pivot[s] * error
     w.v_error[n] = 0
     report_objective(m, w, w.d, w.d_error)
 
     cdef Twofold gain = Twofold(commonest_reward(m, w), 0), earlier
-    cdef Status status = attempt(m, w, &c, gain, False, wanted, watch)
+    cdef Status status = attempt(m, w, &c, gain, False, wanted, interrupt)
     cdef Status before
     cdef double advantage_error, level
     cdef bint shaped = False
-    for _ in range(3 if m.classes < 2 else 0):
-        if status == ACCEPTED or status == NOT_FINITE or watch.halted:
+    for _ in range(3 if m.class_count < 2 else 0):
+        if status == ACCEPTED or status == NOT_FINITE or interrupt.halted:
             break
         error, advantage_error = w.report[<int>TERM_ERROR], w.report[<int>ADVANTAGE_ERROR]
         before, earlier, gain = status, gain, absorb_values(m, w, &c, gain)
-        status = attempt(m, w, &c, gain, True, wanted, watch)
+        status = attempt(m, w, &c, gain, True, wanted, interrupt)
         if status > before or status == INACCURATE and w.report[<int>TERM_ERROR] > error:
             memcpy(c.potential, c.previous, n * sizeof(Twofold))  # worse: go back
-            gain, status = earlier, attempt(m, w, &c, earlier, shaped, wanted, watch)
+            gain, status = earlier, attempt(m, w, &c, earlier, shaped, wanted, interrupt)
             break
         if not (
             w.report[<int>TERM_ERROR] < error / 2
@@ -261,10 +261,10 @@ cdef Status evaluate_carefully(const Model* m, Work* w, Wanted wanted, Watch* wa
 
     if wanted >= DETAILS:
         for s in range(n):
-            w.v[s] = (c.r if m.classes else c.v)[c.place[s]] + c.potential[s].high
+            w.v[s] = (c.r if m.class_count else c.v)[c.place[s]] + c.potential[s].high
         w.v[n] = 0
-        level = 0 if m.ends or m.classes else gain.high / (1 - m.gamma)
-        if m.classes:
+        level = 0 if m.ends or m.class_count else gain.high / (1 - m.gamma)
+        if m.class_count:
             level = -dot(w.d, w.v, m.length)
         for s in range(n):
             w.v[s] += level

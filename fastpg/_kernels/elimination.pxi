@@ -114,7 +114,7 @@ cdef void pass_on_panel(
     )
 
 
-cdef void eliminate(real* front, index size, index pivots, Watch* watch) noexcept nogil:
+cdef void eliminate(real* front, index size, index pivots, Interrupt* interrupt) noexcept nogil:
     """Eliminate the first `pivots` states of a front."""
     cdef index k, first = 0, last, near, stride = front_stride(front, size)
     cdef real* block
@@ -132,7 +132,7 @@ cdef void eliminate(real* front, index size, index pivots, Watch* watch) noexcep
         if real is double:
             if near < size:
                 pass_on_panel(front, stride, size, first, last)
-        if stopped(watch, <double>(last - first) * size * size / 4):
+        if stopped(interrupt, <double>(last - first) * size * size / 4):
             return
         first = last
 

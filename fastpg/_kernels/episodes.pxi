@@ -2,24 +2,24 @@
 # step is one random number and one lookup, and a cohort's lookups overlap.
 
 # A Slot that holds all that the next step needs. The narrow kind leaves more of the cache.
-cdef struct NarrowFork:
+cdef struct NarrowAliasSlot:
     uint64_t threshold
     uint16_t[2] kind, next
 
-cdef struct WideFork:
+cdef struct WideAliasSlot:
     uint64_t threshold
     uint32_t[2] kind, next
 
-ctypedef fused Fork:
-    NarrowFork
-    WideFork
+ctypedef fused AliasSlot:
+    NarrowAliasSlot
+    WideAliasSlot
 
-cdef struct Walk:
+cdef struct SamplerTables:
     Policy policy
     const double* pi
     const double* bonus  # −τ·log π(a|o), or NULL
     Step* steps  # one for each pair, or for each outcome where they differ within a pair
-    void* forks
+    void* alias
     const Span* spans  # each state's forks
     const Slot* starts
     # With noisy observations a step's cell is its pair, and the observation is drawn given that.
@@ -40,7 +40,7 @@ cdef struct Cohort:
     double* carry
 
 cdef struct Blocks:
-    const Walk* walk
+    const SamplerTables* sampler
     const uint64_t* seeds
     const int64_t* first  # each block's first episode
     index failed
@@ -62,9 +62,9 @@ cdef Slot* start_alias(Memory memory, start, bint ragged) except NULL:
     return alias_of(memory, np.array([0, len(weights)], np.int64), weights)
 
 
-cdef bint open_cohort(const Walk* walk, const uint64_t* seed, Cohort* c) noexcept nogil:
-    cdef index room = padded(walk.cohort)
-    c.tape = new_tape(NULL if walk.posterior_cell else walk.steps, walk.most, 0, walk.ragged)
+cdef bint open_cohort(const SamplerTables* sampler, const uint64_t* seed, Cohort* c) noexcept nogil:
+    cdef index room = padded(sampler.cohort)
+    c.tape = new_tape(NULL if sampler.posterior_cell else sampler.steps, sampler.most, 0, sampler.ragged)
     memcpy(c.seed, seed, sizeof(c.seed))
     c.random = <uint64_t*>zeroed(8 * 5 * room)
     c.at, c.carry = <int32_t*>(c.random + room), <double*>(c.random + 2 * room)
@@ -79,58 +79,58 @@ cdef void close_cohort(Cohort* c) noexcept nogil:
 
 
 cdef void advance(
-    const Walk* walk, const Fork* forks, Cohort* c, uint32_t* kind, index count
+    const SamplerTables* sampler, const AliasSlot* alias, Cohort* c, uint32_t* kind, index count
 ) noexcept nogil:
     """Take one step in each running episode."""
-    cdef const Span* spans = walk.spans
+    cdef const Span* spans = sampler.spans
     cdef const uint64_t* random = c.random
     cdef int32_t* at = c.at
-    cdef const Fork* fork
+    cdef const AliasSlot* slot
     cdef uint64_t coin
     cdef index i, side
     fill_random(c.seed, c.random, count)
     for i in range(count):
-        fork = forks + spans[at[i]].first + wide_product(random[i], spans[at[i]].count, &coin)
-        side = coin < fork.threshold
-        at[i], kind[i] = fork.next[side], fork.kind[side]
+        slot = alias + spans[at[i]].first + wide_product(random[i], spans[at[i]].count, &coin)
+        side = coin < slot.threshold
+        at[i], kind[i] = slot.next[side], slot.kind[side]
 
 
-cdef void observe_steps(const Walk* walk, Cohort* c, Step* step, index count) noexcept nogil:
+cdef void observe_steps(const SamplerTables* sampler, Cohort* c, Step* step, index count) noexcept nogil:
     """Draw the observations behind the latest actions."""
     cdef index i
     fill_random(c.seed, c.random, count)
     for i in range(count):
-        step[i] = walk.steps[c.kind[i]]
-        step[i].cell = walk.posterior_cell[
-            draw(walk.posterior, span_of(walk.posterior_start, step[i].cell), c.random[i])
+        step[i] = sampler.steps[c.kind[i]]
+        step[i].cell = sampler.posterior_cell[
+            draw(sampler.posterior, span_of(sampler.posterior_start, step[i].cell), c.random[i])
         ]
-        if walk.bonus:
-            step[i].reward += walk.bonus[step[i].cell]
+        if sampler.bonus:
+            step[i].reward += sampler.bonus[step[i].cell]
 
 
-cdef index roll_out(const Walk* walk, Cohort* c, index episodes, Watch* watch) noexcept nogil:
+cdef index roll_out(const SamplerTables* sampler, Cohort* c, index episodes, Interrupt* interrupt) noexcept nogil:
     """Fill the tape. Returns the episodes that were cut short, which lead c.episode; or −1."""
     cdef index e, used, alive = 0
     cdef uint32_t* kind
     c.tape.length, c.tape.episodes = 0, episodes
     fill_random(c.seed, c.random, episodes)
     for e in range(episodes):
-        c.origin[e], c.carry[e] = draw(walk.starts, Span(0, walk.n + walk.ragged), c.random[e]), 0
+        c.origin[e], c.carry[e] = draw(sampler.starts, Span(0, sampler.n + sampler.ragged), c.random[e]), 0
         c.at[alive], c.episode[alive] = c.origin[e], e
-        alive += c.origin[e] < walk.n
-    while alive and c.tape.length < walk.limit:
+        alive += c.origin[e] < sampler.n
+    while alive and c.tape.length < sampler.limit:
         used = extend(&c.tape, alive)
-        if used < 0 or stopped(watch, 10 * alive + 20):
+        if used < 0 or stopped(interrupt, 10 * alive + 20):
             return -1
-        kind = c.kind if walk.posterior_cell else c.tape.kind + used
-        if walk.narrow:
-            advance(walk, <NarrowFork*>walk.forks, c, kind, alive)
+        kind = c.kind if sampler.posterior_cell else c.tape.kind + used
+        if sampler.narrow:
+            advance(sampler, <NarrowAliasSlot*>sampler.alias, c, kind, alive)
         else:
-            advance(walk, <WideFork*>walk.forks, c, kind, alive)
-        if walk.posterior_cell:
-            observe_steps(walk, c, c.tape.steps + used, alive)
-        if walk.ragged:
-            alive = drop_ended(&c.tape, c.at, walk.n, c.episode, alive)
+            advance(sampler, <WideAliasSlot*>sampler.alias, c, kind, alive)
+        if sampler.posterior_cell:
+            observe_steps(sampler, c, c.tape.steps + used, alive)
+        if sampler.ragged:
+            alive = drop_ended(&c.tape, c.at, sampler.n, c.episode, alive)
     return alive
 
 
@@ -145,10 +145,10 @@ cdef void finish_gradient(
     memcpy(gradient, scratch if policy.features.value else sums, 8 * policy.size)
 
 
-cdef void estimate_task(void* argument, index block, index _worker, Watch* watch) noexcept nogil:
+cdef void estimate_task(void* argument, index block, index _worker, Interrupt* interrupt) noexcept nogil:
     cdef Blocks* job = <Blocks*>argument
-    cdef const Walk* walk = job.walk
-    cdef const Policy* policy = &walk.policy
+    cdef const SamplerTables* sampler = job.sampler
+    cdef const Policy* policy = &sampler.policy
     cdef index cells = policy.observations * policy.actions, count
     cdef index left = job.first[block + 1] - job.first[block]
     cdef index spare = padded(policy.size) if policy.features.value else 0
@@ -156,15 +156,15 @@ cdef void estimate_task(void* argument, index block, index _worker, Watch* watch
     cdef double objective = 0, steps = 0
     cdef double* row = job.rows + block * (policy.size + 2)
     cdef Cohort c
-    if open_cohort(walk, job.seeds + block * SEED_WORDS, &c) and sums:
+    if open_cohort(sampler, job.seeds + block * SEED_WORDS, &c) and sums:
         while left:
-            count = min(left, padded(left // ((left + walk.cohort - 1) // walk.cohort)))
-            if roll_out(walk, &c, count, watch) < 0 or stopped(watch, 10 * count):
+            count = min(left, padded(left // ((left + sampler.cohort - 1) // sampler.cohort)))
+            if roll_out(sampler, &c, count, interrupt) < 0 or stopped(interrupt, 10 * count):
                 break
             objective += credit(&job.rule, &c.tape, c.carry, sums)
             steps += c.tape.first[min(c.tape.length, job.rule.scored)] if c.tape.length else 0
             left -= count
-        finish_gradient(policy, walk.pi, sums, sums + cells, row)
+        finish_gradient(policy, sampler.pi, sums, sums + cells, row)
     row[policy.size], row[policy.size + 1] = objective, steps
     if left:
         job.failed = True
@@ -176,7 +176,7 @@ cdef void write_out(const Blocks* job, Cohort* c, index base, index running) noe
     """Turn a tape whose keys are outcomes into whole episodes, or only count their steps."""
     cdef const Tape* tape = &c.tape
     cdef index t, k, e, i
-    cdef uint32_t cell, A = job.walk.policy.actions
+    cdef uint32_t cell, A = job.sampler.policy.actions
     cdef int32_t* state = job.columns[3] + base
     for e in range(tape.episodes if job.rewards else 0):
         state[e] = job.label[c.origin[e]]
@@ -193,14 +193,14 @@ cdef void write_out(const Blocks* job, Cohort* c, index base, index running) noe
         job.running[base + c.episode[i]] = True
 
 
-cdef void sample_task(void* argument, index block, index _worker, Watch* watch) noexcept nogil:
+cdef void sample_task(void* argument, index block, index _worker, Interrupt* interrupt) noexcept nogil:
     cdef Blocks* job = <Blocks*>argument
     cdef index count, running, base = job.first[block], last = job.first[block + 1]
     cdef Cohort c
-    if open_cohort(job.walk, job.seeds + block * SEED_WORDS, &c):
+    if open_cohort(job.sampler, job.seeds + block * SEED_WORDS, &c):
         while base < last:
-            count = min(job.walk.cohort, last - base)
-            running = roll_out(job.walk, &c, count, watch)
+            count = min(job.sampler.cohort, last - base)
+            running = roll_out(job.sampler, &c, count, interrupt)
             if running < 0:
                 break
             write_out(job, &c, base, running)
@@ -210,38 +210,38 @@ cdef void sample_task(void* argument, index block, index _worker, Watch* watch) 
     close_cohort(&c)
 
 
-cdef void set_forks(
-    Fork* forks, const Slot* slots, const uint32_t[::1] kind, const int32_t[::1] target
+cdef void set_alias_slots(
+    AliasSlot* alias, const Slot* slots, const uint32_t[::1] kind, const int32_t[::1] target
 ) noexcept:
     cdef index k, side
     for k in range(target.shape[0]):
-        forks[k].threshold = slots[k].threshold
+        alias[k].threshold = slots[k].threshold
         for side in range(2):
-            forks[k].kind[side] = kind[slots[k].entry[side]]
-            forks[k].next[side] = target[slots[k].entry[side]]
+            alias[k].kind[side] = kind[slots[k].entry[side]]
+            alias[k].next[side] = target[slots[k].entry[side]]
 
 
 cdef class Sampler:
     """One policy's tables. A step's key is its "state", its "pair" or its "outcome"."""
 
-    cdef Walk walk
+    cdef SamplerTables sampler
     cdef Memory memory
 
-    def __init__(self, chain, table, start, pi, choice, bonus, posterior, str key, pace):
-        cdef Walk* walk = &self.walk
+    def __init__(self, model, table, start, pi, choice, bonus, posterior, str key, plan):
+        cdef SamplerTables* sampler = &self.sampler
         cdef Memory memory = Memory()
-        cdef const int64_t[::1] first = chain.outcomes.start
-        cdef const int32_t[::1] target = chain.outcomes.column, seen = chain.sight.column
-        cdef const double[::1] probability = chain.outcomes.value, by_outcome = chain.outcome_reward
-        cdef const double[:, ::1] share = choice, by_pair = chain.reward
+        cdef const int64_t[::1] first = model.outcomes.start
+        cdef const int32_t[::1] target = model.outcomes.column, seen = model.observation_matrix.column
+        cdef const double[::1] probability = model.outcomes.value, by_outcome = model.varying_rewards
+        cdef const double[:, ::1] share = choice, by_pair = model.reward
         cdef double[::1] weight = np.empty(len(target))
         cdef uint32_t[::1] kind = np.empty(len(target), np.uint32)
-        cdef index s, a, k, pair, cell, n = chain.n, A = chain.actions
+        cdef index s, a, k, pair, cell, n = model.n, A = model.actions
         cdef int keyed = ["state", "pair", "outcome"].index(key)
-        cdef bint noisy = chain.noisy, varies = by_outcome is not None, each = varies or keyed == 2
+        cdef bint noisy = model.noisy, varies = by_outcome is not None, each = varies or keyed == 2
         cdef Step* steps = <Step*>memory.take(2 * (len(target) if each else n * A))
         cdef Span* spans = <Span*>memory.take(n)
-        walk.pi, walk.bonus = <double*>memory.hold(pi), <double*>memory.hold(bonus)
+        sampler.pi, sampler.bonus = <double*>memory.hold(pi), <double*>memory.hold(bonus)
         with nogil:
             for s in range(n):
                 spans[s] = Span(first[s * A], first[(s + 1) * A] - first[s * A])
@@ -252,38 +252,38 @@ cdef class Sampler:
                         weight[k], kind[k] = share[s, a] * probability[k], k if each else pair
                         steps[kind[k]] = Step(
                             (by_outcome[k] if varies else by_pair[s, a])
-                            + (walk.bonus[cell] if walk.bonus != NULL and not noisy else 0),
+                            + (sampler.bonus[cell] if sampler.bonus != NULL and not noisy else 0),
                             cell,
                             s if keyed == 0 else pair if keyed == 1 else k,
                         )
         cdef Memory scratch = Memory()
-        cdef const Slot* slots = alias_of(scratch, chain.outcomes.start[::A].copy(), weight)
-        walk.narrow = (len(target) if each else n * A) < 2**16
-        walk.forks = memory.take((3 - walk.narrow) * len(target))
-        if walk.narrow:
-            set_forks(<NarrowFork*>walk.forks, slots, kind, target)
+        cdef const Slot* slots = alias_of(scratch, model.outcomes.start[::A].copy(), weight)
+        sampler.narrow = (len(target) if each else n * A) < 2**16
+        sampler.alias = memory.take((3 - sampler.narrow) * len(target))
+        if sampler.narrow:
+            set_alias_slots(<NarrowAliasSlot*>sampler.alias, slots, kind, target)
         else:
-            set_forks(<WideFork*>walk.forks, slots, kind, target)
-        self.memory, walk.policy, walk.n = memory, policy_of(memory, table), n
-        walk.steps, walk.spans = steps, spans
-        walk.starts = start_alias(memory, start, pace.ragged)
+            set_alias_slots(<WideAliasSlot*>sampler.alias, slots, kind, target)
+        self.memory, sampler.policy, sampler.n = memory, policy_of(memory, table), n
+        sampler.steps, sampler.spans = steps, spans
+        sampler.starts = start_alias(memory, start, plan.ragged)
         if noisy:
-            walk.posterior = alias_of(memory, posterior.start, posterior.value)
-            walk.posterior_start = <int64_t*>memory.hold(posterior.start, cnp.NPY_INT64)
-            walk.posterior_cell = <int32_t*>memory.hold(posterior.column, cnp.NPY_INT32)
-        walk.limit, walk.cohort = pace.limit, pace.cohort
-        walk.most, walk.ragged = pace.most, pace.ragged
+            sampler.posterior = alias_of(memory, posterior.start, posterior.value)
+            sampler.posterior_start = <int64_t*>memory.hold(posterior.start, cnp.NPY_INT64)
+            sampler.posterior_cell = <int32_t*>memory.hold(posterior.column, cnp.NPY_INT32)
+        sampler.limit, sampler.cohort = plan.limit, plan.cohort
+        sampler.most, sampler.ragged = plan.most, plan.ragged
 
     cdef int run(self, Task task, Blocks* job, seeds, first, index workers) except -1:
         cdef index blocks = len(seeds)
-        cdef Watch watch
-        job.walk, job.failed = &self.walk, False
+        cdef Interrupt interrupt
+        job.sampler, job.failed = &self.sampler, False
         job.seeds = <uint64_t*>data(seeds, cnp.NPY_UINT64)
         job.first = <int64_t*>data(first, cnp.NPY_INT64)
-        start_watch(&watch)
+        start_listening(&interrupt)
         with nogil:
-            run_tasks(task, job, blocks, workers, &watch)
-        raise_if_stopped(&watch)
+            run_tasks(task, job, blocks, workers, &interrupt)
+        raise_if_stopped(&interrupt)
         if job.failed:
             raise MemoryError
         return 0
@@ -292,7 +292,7 @@ cdef class Sampler:
         """For each block, a row: the sum of its estimates, then of its returns and its steps."""
         cdef Blocks job
         cdef Memory memory = Memory()
-        rows = np.empty((len(seeds), self.walk.policy.size + 2))
+        rows = np.empty((len(seeds), self.sampler.policy.size + 2))
         job.rule, job.rows = rule_of(memory, rule, scored), <double*>data(rows)
         self.run(estimate_task, &job, seeds, first, workers)
         return rows

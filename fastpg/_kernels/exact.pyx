@@ -32,44 +32,44 @@ cdef class Engine:
     cdef tuple theta_shape
     cdef bint holds_gil, runs_inline
 
-    def __init__(self, layout, plan, index budget, double rounding):
+    def __init__(self, compiled, plan, index budget, double rounding):
         cdef Model* m = &self.m
         cdef Memory memory = Memory()
-        chain = layout.chain
+        model = compiled.model
         self.memory, self.narrow, self.wide = memory, [], []
-        self.theta_shape = layout.table.shape
-        m.n, m.actions, m.ends, m.noisy = chain.n, chain.actions, chain.ends, chain.noisy
+        self.theta_shape = compiled.table.shape
+        m.n, m.actions, m.ends, m.noisy = model.n, model.actions, model.ends, model.noisy
         m.length, m.width = padded(m.n + 1), padded(m.n + m.ends)
-        m.horizon, m.classes, m.gamma = layout.horizon, layout.classes, layout.gamma
-        m.entropy, m.offset, m.reward_size = layout.entropy, layout.offset, layout.reward_size
-        m.rounding, m.depth, m.careful_first = rounding, layout.depth, layout.careful_first
-        m.plain, m.even, m.centred_size = layout.plain, layout.even, layout.centred_size
-        m.policy = policy_of(memory, layout.table)
-        m.sight, m.outcomes = rows_of(memory, chain.sight), rows_of(memory, chain.outcomes)
+        m.horizon, m.class_count, m.gamma = compiled.horizon, compiled.class_count, compiled.gamma
+        m.entropy, m.offset, m.reward_size = compiled.entropy, compiled.offset, compiled.reward_size
+        m.rounding, m.depth, m.careful_first = rounding, compiled.depth, compiled.careful_first
+        m.bare_table, m.even, m.offset_reward_size = compiled.bare_table, compiled.even, compiled.offset_reward_size
+        m.policy = policy_of(memory, compiled.table)
+        m.observation_matrix, m.outcomes = rows_of(memory, model.observation_matrix), rows_of(memory, model.outcomes)
         m.moves = m.outcomes
-        if layout.dense:
+        if compiled.dense:
             m.moves = dense_rows(memory, &m.outcomes, m.n * m.actions, m.width)
             m.slots = m.pattern = m.moves
             if not m.horizon and m.n * m.actions * m.width <= 2**15:  # both fit in the cache
                 m.contrasts = contrast_rows(memory, &m.moves, m.n, m.actions)
-        elif layout.horizon or plan is not None or budget:
-            m.pattern, m.slots = rows_of(memory, layout.pattern), rows_of(memory, layout.slots)
-        m.start, m.centred = <double*>memory.hold(chain.start), <double*>memory.hold(layout.centred)
-        m.reward = <double*>memory.hold(chain.reward)
-        m.reward_low = <double*>memory.hold(chain.reward_low)
-        m.twin = <int32_t*>memory.hold(layout.twin, cnp.NPY_INT32)
-        m.recurrent = <uint8_t*>memory.hold(layout.recurrent, cnp.NPY_BOOL)
+        elif compiled.horizon or plan is not None or budget:
+            m.pattern, m.slots = rows_of(memory, compiled.pattern), rows_of(memory, compiled.slots)
+        m.start, m.offset_rewards = <double*>memory.hold(model.start), <double*>memory.hold(compiled.offset_rewards)
+        m.reward = <double*>memory.hold(model.reward)
+        m.reward_low = <double*>memory.hold(model.reward_low)
+        m.equivalent_action = <int32_t*>memory.hold(compiled.equivalent_action, cnp.NPY_INT32)
+        m.recurrent = <uint8_t*>memory.hold(compiled.recurrent, cnp.NPY_BOOL)
         if plan is not None:
             m.fronts = fronts_of(memory, plan)
         m.budget = budget
         if budget:
             if m.gamma < 1:
-                m.spread_start = chain.start.mean() > 2 * (1 - m.gamma) * chain.start.max()
+                m.spread_start = model.start.mean() > 2 * (1 - m.gamma) * model.start.max()
             shadow = np.zeros(m.length)
             shadow[: m.n] = np.random.default_rng(0).standard_normal(m.n)
             m.shadow = <double*>memory.hold(shadow)
-        self.runs_inline = layout.careful_first and layout.cost < 1e6
-        self.holds_gil = layout.cost < 2e4  # releasing it would cost more than it frees
+        self.runs_inline = compiled.careful_first and compiled.cost < 1e6
+        self.holds_gil = compiled.cost < 2e4  # releasing it would cost more than it frees
 
     cpdef Workspace borrow(self, bint wide=False):
         cdef list idle = self.wide if wide else self.narrow
@@ -96,7 +96,7 @@ cdef class Engine:
             multiply(&m.moves, m.moves.value, 0, m.n * m.actions, y, out)
         return means
 
-    def quickly(self, theta, bint with_gradient):
+    def evaluate_small(self, theta, bint with_gradient):
         """One small (objective, gradient), or None when anything needs the general way."""
         cdef Wanted wanted = GRADIENT if with_gradient else OBJECTIVE_ONLY
         cdef index i, size = self.m.policy.size
@@ -116,16 +116,16 @@ cdef class Engine:
         )
         cdef Workspace space = self.borrow()
         cdef Work* w = &space.w
-        cdef Watch watch
-        start_watch(&watch)
+        cdef Interrupt interrupt
+        start_listening(&interrupt)
         memcpy(w.theta, cnp.PyArray_DATA(theta), 8 * size)
         w.advantage, w.threads, space.loaded = NULL, 1, True
         if self.holds_gil:
-            evaluate_group(&self.m, w, w.theta, 1, wanted, w, &watch)
+            evaluate_group(&self.m, w, w.theta, 1, wanted, w, &interrupt)
         else:
             with nogil:
-                evaluate_group(&self.m, w, w.theta, 1, wanted, w, &watch)
-        raise_if_stopped(&watch)
+                evaluate_group(&self.m, w, w.theta, 1, wanted, w, &interrupt)
+        raise_if_stopped(&interrupt)
         memcpy(cnp.PyArray_DATA(gradient), w.gradient, 8 * size)
         result = None
         if w.report[<int>STATUS] < <int>INACCURATE:
@@ -134,13 +134,13 @@ cdef class Engine:
         return result
 
     cdef int work(
-        self, Task task, Crew* crew, bint in_lanes, index workers, index threads, bint details
+        self, Task task, BatchJob* batch, bint in_lanes, index workers, index threads, bint details
     ) except -1:
-        """Run a job, whose struct begins with `crew`, on borrowed workspaces."""
+        """Run a job, whose struct begins with `batch`, on borrowed workspaces."""
         cdef (Work*)[MOST_THREADS] narrow, wide
-        cdef index i, tasks = (crew.runs + crew.chunk - 1) // crew.chunk
+        cdef index i, tasks = (batch.runs + batch.chunk - 1) // batch.chunk
         cdef Workspace space
-        cdef Watch watch
+        cdef Interrupt interrupt
         workers = min(workers, tasks, MOST_THREADS)
         narrows = [self.borrow() for _ in range(workers)]
         wides = [self.borrow(True) for _ in range(workers * in_lanes)]
@@ -150,11 +150,11 @@ cdef class Engine:
         for i in range(workers):
             narrow[i] = &(<Workspace>narrows[i]).w
             wide[i] = &(<Workspace>wides[i]).w if in_lanes else NULL
-        crew.m, crew.narrow, crew.wide = &self.m, narrow, wide
-        start_watch(&watch)
+        batch.m, batch.narrow, batch.wide = &self.m, narrow, wide
+        start_listening(&interrupt)
         with nogil:
-            run_tasks(task, crew, tasks, workers, &watch)
-        raise_if_stopped(&watch)
+            run_tasks(task, batch, tasks, workers, &interrupt)
+        raise_if_stopped(&interrupt)
         self.narrow += narrows
         self.wide += wides
         return 0
@@ -165,7 +165,7 @@ cdef class Engine:
         Returns the reports and, as far as wanted, gradients, π, occupancies, values, advantages.
         An accepted GRADIENT's report may hold only its objective and its status.
         """
-        cdef Batch job
+        cdef EvaluateJob job
         cdef index runs = len(thetas), n = self.m.n, A = self.m.actions
         cdef bint details = wanted >= DETAILS
         results = (
@@ -176,12 +176,12 @@ cdef class Engine:
             np.empty((runs, n)) if details else None,
             np.empty((runs, n, A)) if details else None,
         )
-        job.crew.runs, job.crew.chunk, job.wanted = runs, chunk, wanted
+        job.batch.runs, job.batch.chunk, job.wanted = runs, chunk, wanted
         job.theta, job.report = <double*>data(thetas), <double*>data(results[0].T)
         job.gradient, job.pi = <double*>data(results[1]), <double*>data(results[2])
         job.occupancy, job.v = <double*>data(results[3]), <double*>data(results[4])
         job.advantage = <double*>data(results[5])
-        self.work(batch_task, &job.crew, in_lanes, workers, threads, details)
+        self.work(batch_task, &job.batch, in_lanes, workers, threads, details)
         return results
 
     def ascend(
@@ -189,18 +189,18 @@ cdef class Engine:
         index workers,
     ):
         """Update `thetas` in place. Returns the objectives, steps taken and worst reports."""
-        cdef Ascent job
+        cdef AscentJob job
         cdef index runs = len(thetas)
         objectives = np.full((runs, len(record_at)), np.nan)
         taken, reports = np.zeros(runs, np.int64), np.zeros((runs, <int>FIELDS))
-        job.crew.runs, job.crew.chunk = runs, WIDTH if in_lanes else 1
+        job.batch.runs, job.batch.chunk = runs, WIDTH if in_lanes else 1
         job.theta, job.step_sizes = <double*>data(thetas), <double*>data(step_sizes)
         job.record_at = <int64_t*>data(record_at, cnp.NPY_INT64)
         job.objectives, job.report = <double*>data(objectives), <double*>data(reports)
         job.taken = <int64_t*>data(taken, cnp.NPY_INT64)
         job.steps, job.records = len(step_sizes), len(record_at)
         job.tolerance, job.natural = tolerance, natural
-        self.work(ascent_task, &job.crew, in_lanes, workers, 1, natural)
+        self.work(ascent_task, &job.batch, in_lanes, workers, 1, natural)
         return objectives, taken, reports
 
 
@@ -229,14 +229,14 @@ def invert(const double[:, ::1] flows not None, const double[::1] leak not None)
     """The inverse of diag(leak + Σ flows) − flows, for a small matrix."""
     cdef index i, n = len(leak), size = padded(n), stride = front_stride(&leak[0], size)
     cdef double[:, ::1] front = np.zeros((size, stride)), inverse = np.eye(size)
-    cdef Watch watch
+    cdef Interrupt interrupt
     for i in range(size):
         front[i, size] = leak[i] if i < n else 1
         if i < n:
             memcpy(&front[i, 0], &flows[i, 0], 8 * n)
-    start_watch(&watch)
-    eliminate(&front[0, 0], size, size, &watch)
-    raise_if_stopped(&watch)
+    start_listening(&interrupt)
+    eliminate(&front[0, 0], size, size, &interrupt)
+    raise_if_stopped(&interrupt)
     for i in range(n):
         carry_down(&front[0, 0], size, size, &inverse[i, 0])
         carry_up(&front[0, 0], size, size, &inverse[i, 0])

@@ -44,7 +44,7 @@ cdef inline index factor_size(const Fronts* fronts, const real* like, index f) n
 
 cdef void eliminate_fronts(
     const Fronts* fronts, index n, const real* flow, const real* leak,
-    real* front, real* stack, int64_t* waiting, Watch* watch,
+    real* front, real* stack, int64_t* waiting, Interrupt* interrupt,
 ) noexcept nogil:
     """Leave the factors in `front`. Each front's remainder waits on a stack for its parent."""
     cdef index f, i, j, k, _, child, size, pivots, border, stride, depth = 0
@@ -71,8 +71,8 @@ cdef void eliminate_fronts(
                     row[place[j]] += stack[i * (border + 1) + j]
                 row[size] += stack[i * (border + 1) + border]
 
-        eliminate(front, size, pivots, watch)
-        if stopped(watch, size * size):
+        eliminate(front, size, pivots, interrupt)
+        if stopped(interrupt, size * size):
             return
         border, row = size - pivots, front + pivots * stride
         for i in range(border):

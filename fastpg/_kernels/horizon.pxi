@@ -20,14 +20,14 @@ cdef double settled_rate(
 
 
 cdef real sweep_forward(
-    const Model* m, Work* w, real* occupancy, real rounding, Watch* watch
+    const Model* m, Work* w, real* occupancy, real rounding, Interrupt* interrupt
 ) noexcept nogil:
     """Set each step's visits, the occupancy and J, and return the visits' relative error."""
     cdef real* d = <real*>w.visits
     cdef double rate = 0, noise = 2 * m.rounding * EPS
     cdef index s, t
     memset(w.anchored, 0, m.n)
-    factor(m, w, <real*>w.leak, m.gamma, watch)
+    factor(m, w, <real*>w.leak, m.gamma, interrupt)
     fill_padded(d, m.length)
     for s in range(m.n):
         d[s] = constant(d, m.start[s])
@@ -44,7 +44,7 @@ cdef real sweep_forward(
         if real is double:
             if not rate and t % 4 == 0 and m.horizon * noise <= TOLERANCE / 10:
                 rate = settled_rate(d - m.length, d, m.length, noise)
-        if stopped(watch, row_start(&m.pattern, m.n) + 20):
+        if stopped(interrupt, row_start(&m.pattern, m.n) + 20):
             break
     # On average, a scaled visit lies at most this many steps past the last product.
     cdef double steps = min(<double>m.horizon, 1 / (1 - rate + TINY)) if rate < 1 else m.horizon
@@ -111,18 +111,18 @@ cdef enum:
     SHARED_STEP = 700  # the fewest dense states whose step repays starting a thread
 
 
-cdef void step_back_part(void* job, index part, index _worker, Watch* _watch) noexcept nogil:
+cdef void step_back_part(void* job, index part, index _worker, Interrupt* _watch) noexcept nogil:
     cdef StepBack* p = <StepBack*>job
     cdef index first = part * ROWS_IN_TASK
     step_back_dense(p.m, p.w, p.t, p.w.v, first, min(first + ROWS_IN_TASK, p.m.n))
 
 
 cdef void evaluate_horizon(
-    const Model* m, Work* w, real rounding, Wanted wanted, Watch* watch
+    const Model* m, Work* w, real rounding, Wanted wanted, Interrupt* interrupt
 ) noexcept nogil:
     cdef real* occupancy = <real*>w.d
-    sweep_forward(m, w, occupancy, rounding, watch)
-    if wanted == OBJECTIVE_ONLY or watch.halted:
+    sweep_forward(m, w, occupancy, rounding, interrupt)
+    if wanted == OBJECTIVE_ONLY or interrupt.halted:
         return
 
     cdef index s, a, t, n = m.n, A = m.actions, length = m.length
@@ -146,7 +146,7 @@ cdef void evaluate_horizon(
             worst[s] = larger(e[s], worst[s])
         if m.pattern.width >= SHARED_STEP and w.threads > 1:
             job = StepBack(m, w, t)
-            run_tasks(step_back_part, &job, (n - 1) // ROWS_IN_TASK + 1, w.threads, watch)
+            run_tasks(step_back_part, &job, (n - 1) // ROWS_IN_TASK + 1, w.threads, interrupt)
         elif m.pattern.width:
             step_back_dense(m, w, t, earlier, 0, n)
         else:
@@ -170,7 +170,7 @@ cdef void evaluate_horizon(
         if w.history:
             for s in range(n):
                 (<real*>w.history)[t * n + s] = u[s] + level
-        if stopped(watch, 3 * row_start(&m.pattern, n) + 50):
+        if stopped(interrupt, 3 * row_start(&m.pattern, n) + 50):
             return
 
     cdef real* q = <real*>w.q
@@ -179,5 +179,5 @@ cdef void evaluate_horizon(
         multiply(&m.slots, m.slots.value, s * A, A, u, q + s * A)
         shift = reciprocal(occupancy[s] + TINY) * m.gamma
         for a in range(s * A, (s + 1) * A):
-            q[a] = q[a] * shift + m.centred[a]
+            q[a] = q[a] * shift + m.offset_rewards[a]
     set_gradient(m, w, occupancy, worst, rounding)

@@ -40,7 +40,7 @@ cdef void apply_system(
             y[i] = m.pivot[i] * x[i] - y[i] + m.leak[i] * shared
 
 
-cdef void pull(const System* m, const double* b, double* x) noexcept nogil:
+cdef void sweep(const System* m, const double* b, double* x) noexcept nogil:
     """One sweep towards the solution, where NULL stands for b = 0."""
     cdef Rows rows = m.pattern[0]
     cdef index s
@@ -52,7 +52,7 @@ cdef void pull(const System* m, const double* b, double* x) noexcept nogil:
         total += x[s]
 
 
-cdef void push(const System* m, double* residual, double* step) noexcept nogil:
+cdef void sweep_transposed(const System* m, double* residual, double* step) noexcept nogil:
     """One sweep for the transpose: send each state's residual on, as a step of x."""
     cdef Rows rows = m.pattern[0]
     cdef index s
@@ -74,9 +74,9 @@ cdef const double* precondition_and_apply(
     cdef index s
     memcpy(image, p, 8 * m.length)
     if transposed:  # from the right
-        push(m, image, scratch)
+        sweep_transposed(m, image, scratch)
     else:  # from the left
-        pull(m, NULL, image)
+        sweep(m, NULL, image)
     for s in range(m.n):
         image[s] = p[s] - image[s]
     return <const double*>scratch if transposed else p
@@ -90,23 +90,23 @@ cdef struct Progress:
 
 cdef void relax(
     const System* m, bint transposed, double* x, double* r, double* step, Progress* progress,
-    Watch* watch,
+    Interrupt* interrupt,
 ) noexcept nogil:
     """Plain sweeps, for as long as they halve the residual: on such a chain nothing is faster."""
     cdef double size = largest(r, m.length), allowed = 8 * size
-    while progress.target < size <= allowed and not stopped(watch, sweep_cost(m)):
+    while progress.target < size <= allowed and not stopped(interrupt, sweep_cost(m)):
         if transposed:
-            push(m, r, step)
+            sweep_transposed(m, r, step)
         add_vector(step if transposed else r, x, m.length)
         if not transposed:
-            pull(m, NULL, r)
+            sweep(m, NULL, r)
         allowed, size = min(allowed, 4 * size) / 2, largest(r, m.length)
         progress.products += 1
 
 
 cdef void accelerate(
     const System* m, bint transposed, double* x, double* r, double* scratch, Progress* progress,
-    Watch* watch,
+    Interrupt* interrupt,
 ) noexcept nogil:
     """BiCGSTAB, with a sweep as the preconditioner."""
     cdef index i, n = m.length, last_gain = progress.products
@@ -132,7 +132,7 @@ cdef void accelerate(
         if size < best / 2:
             best, last_gain = size, progress.products
         progress.failed = progress.products > min(m.budget, last_gain + PATIENCE)
-        if progress.failed or stopped(watch, 2 * sweep_cost(m)):
+        if progress.failed or stopped(interrupt, 2 * sweep_cost(m)):
             progress.failed = True
             return
         alpha *= rho / previous / omega
@@ -145,7 +145,7 @@ cdef inline double sweep_cost(const System* m) noexcept nogil:
 
 
 cdef Solved iterate(
-    const System* m, bint transposed, double* x, double tolerance, double* scratch, Watch* watch
+    const System* m, bint transposed, double* x, double tolerance, double* scratch, Interrupt* interrupt
 ) noexcept nogil:
     """Replace the right-hand side in x by the solution, less its level.
 
@@ -168,9 +168,9 @@ cdef Solved iterate(
         if not transposed:
             memcpy(spare, r, 8 * n)
             fill_padded(r, n)
-            pull(m, spare, r)
-        relax(m, transposed, x, r, spare, &progress, watch)
-        accelerate(m, transposed, x, r, spare, &progress, watch)
+            sweep(m, spare, r)
+        relax(m, transposed, x, r, spare, &progress, interrupt)
+        accelerate(m, transposed, x, r, spare, &progress, interrupt)
         apply_system(m, transposed, x, r)
         for i in range(m.n):
             r[i], spare[i] = b[i] - r[i], m.pivot[i] * x[i]

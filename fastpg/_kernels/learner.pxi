@@ -3,32 +3,32 @@
 cdef class Learner:
     """A model and a policy class, ready for runs that learn. Threads may share it."""
 
-    cdef World world
+    cdef LearnModel learn_model
     cdef Memory memory
 
-    def __init__(self, chain, table, index limit, double gamma, double entropy):
+    def __init__(self, model, table, index limit, double gamma, double entropy):
         cdef Memory memory = Memory()
         self.memory = memory
-        self.world = World(
-            policy_of(memory, table), rows_of(memory, chain.sight), rows_of(memory, chain.outcomes),
-            alias_of(memory, chain.sight.start, chain.sight.value),
-            alias_of(memory, chain.outcomes.start, chain.outcomes.value),
-            start_alias(memory, chain.start, chain.ragged), <double*>memory.hold(chain.paid),
-            chain.n, limit, gamma, entropy, chain.noisy, chain.ragged,
+        self.learn_model = LearnModel(
+            policy_of(memory, table), rows_of(memory, model.observation_matrix), rows_of(memory, model.outcomes),
+            alias_of(memory, model.observation_matrix.start, model.observation_matrix.value),
+            alias_of(memory, model.outcomes.start, model.outcomes.value),
+            start_alias(memory, model.start, model.ragged), <double*>memory.hold(model.outcome_rewards),
+            model.n, limit, gamma, entropy, model.noisy, model.ragged,
         )
 
-    cdef teach(self, Task task, Lesson* job, thetas, seeds, step_sizes, record_at, index workers):
-        cdef Watch watch
-        snapshots = np.zeros((len(thetas), len(record_at), self.world.policy.size))
-        job.world, job.runs, job.failed = &self.world, len(thetas), False
+    cdef run(self, Task task, LearnJob* job, thetas, seeds, step_sizes, record_at, index workers):
+        cdef Interrupt interrupt
+        snapshots = np.zeros((len(thetas), len(record_at), self.learn_model.policy.size))
+        job.learn_model, job.runs, job.failed = &self.learn_model, len(thetas), False
         job.theta, job.seeds = <double*>data(thetas), <uint64_t*>data(seeds, cnp.NPY_UINT64)
         job.step_sizes, job.steps = <double*>data(step_sizes), len(step_sizes)
         job.record_at, job.records = <int64_t*>data(record_at, cnp.NPY_INT64), len(record_at)
         job.snapshots = <double*>data(snapshots)
-        start_watch(&watch)
+        start_listening(&interrupt)
         with nogil:
-            run_tasks(task, job, (job.runs + job.group - 1) // job.group, workers, &watch)
-        raise_if_stopped(&watch)
+            run_tasks(task, job, (job.runs + job.group - 1) // job.group, workers, &interrupt)
+        raise_if_stopped(&interrupt)
         return None if job.failed else snapshots
 
     def reinforce(
@@ -40,22 +40,22 @@ cdef class Learner:
         The rule's baseline may hold each run's states in turn.
         Returns theta at the recorded steps, or None if an update passed `most` steps.
         """
-        cdef Lesson job
+        cdef LearnJob job
         cdef Memory memory = Memory()
-        job.rule = rule_of(memory, rule, self.world.limit)
+        job.rule = rule_of(memory, rule, self.learn_model.limit)
         job.episodes, job.group, job.most, job.lazily = episodes, group, most, lazily
-        job.keys = self.world.n if rule.uses_returns and job.rule.table_width > self.world.n else 0
-        return self.teach(reinforce_task, &job, thetas, seeds, step_sizes, record_at, workers)
+        job.keys = self.learn_model.n if rule.uses_returns and job.rule.table_width > self.learn_model.n else 0
+        return self.run(reinforce_task, &job, thetas, seeds, step_sizes, record_at, workers)
 
     def actor_critic(
         self, thetas, seeds, step_sizes, record_at, index workers,
         features, critic_step_sizes, critics, memories, bint average,
     ):
         """As `reinforce`, with the padded `critics` and the runs' `memories` updated too."""
-        cdef Lesson job
+        cdef LearnJob job
         cdef Memory memory = Memory()
         job.critic_features, job.critic_size = rows_of(memory, features), critics.shape[1]
         job.critic_step_sizes, job.critic = <double*>data(critic_step_sizes), <double*>data(critics)
         job.memory, job.average = <double*>data(memories), average
         job.group = min((len(thetas) - 1) // workers + 1, MOST_ACTORS)  # it changes no result
-        return self.teach(actor_critic_task, &job, thetas, seeds, step_sizes, record_at, workers)
+        return self.run(actor_critic_task, &job, thetas, seeds, step_sizes, record_at, workers)

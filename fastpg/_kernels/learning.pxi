@@ -1,9 +1,9 @@
 # Learning from samples. The policy changes as it goes, so actions are drawn from its current
 # probabilities, and only the model's outcomes from alias tables.
 
-cdef struct World:
+cdef struct LearnModel:
     Policy policy
-    Rows sight, outcomes
+    Rows observation_matrix, outcomes
     const Slot* sights
     const Slot* moves
     const Slot* starts
@@ -12,8 +12,8 @@ cdef struct World:
     double gamma, entropy
     bint noisy, ragged
 
-cdef struct Lesson:
-    World* world
+cdef struct LearnJob:
+    LearnModel* learn_model
     Rule rule
     double* theta  # (runs, padded size)
     uint64_t* seeds  # (tasks, SEED_WORDS)
@@ -38,12 +38,12 @@ cdef struct Scratch:
     double *weight
 
 
-cdef inline index observe(const World* w, index s, uint64_t random) noexcept nogil:
-    return w.sight.column[draw(w.sights, span_of(w.sight.start, s), random) if w.noisy else s]
+cdef inline index observe(const LearnModel* w, index s, uint64_t random) noexcept nogil:
+    return w.observation_matrix.column[draw(w.sights, span_of(w.observation_matrix.start, s), random) if w.noisy else s]
 
 
 cdef inline void refresh(
-    const World* w, const double* theta, index o, Scratch* work, double* gap, double* pi
+    const LearnModel* w, const double* theta, index o, Scratch* work, double* gap, double* pi
 ) noexcept nogil:
     """Work out π(·|o)."""
     cdef const double* available = mask_of(&w.policy, o)
@@ -67,13 +67,13 @@ cdef inline index choose(const double* pi, index A, uint64_t random) noexcept no
 
 
 cdef inline double entropy_reward(
-    const World* w, const double* gap, const double* pi, index a
+    const LearnModel* w, const double* gap, const double* pi, index a
 ) noexcept nogil:
     return w.entropy * (log_partition(pi, 1, w.policy.actions) - gap[a]) if w.entropy else 0
 
 
 cdef inline void step_logits(
-    const World* w, index o, index A, double* sums, const double* pi, double size, double* theta
+    const LearnModel* w, index o, index A, double* sums, const double* pi, double size, double* theta
 ) noexcept nogil:
     """theta += size·Σ_a sums[a]·∇ log π(a|o), and clear the sums."""
     cdef const Rows* features = &w.policy.features
@@ -90,10 +90,10 @@ cdef inline void step_logits(
 
 
 cdef inline index record(
-    const Lesson* job, const double* theta, index first, index count, index t, index done
+    const LearnJob* job, const double* theta, index first, index count, index t, index done
 ) noexcept nogil:
     """Keep these runs' thetas if step t is the next to be recorded; return the records done."""
-    cdef index run, size = job.world.policy.size
+    cdef index run, size = job.learn_model.policy.size
     if done == job.records or job.record_at[done] != t:
         return done
     for run in range(count):
@@ -123,16 +123,16 @@ cdef struct Group:
 
 
 cdef inline void act(
-    const World* shared, Group* g, Step* step, index alive, index A, bint plain
+    const LearnModel* shared, Group* g, Step* step, index alive, index A, bint plain
 ) noexcept nogil:
     """Take one step in each running episode. `plain`: π is up to date, with no noise or entropy."""
-    cdef World w = shared[0]  # which no store can change
+    cdef LearnModel w = shared[0]  # which no store can change
     cdef const uint64_t* random = g.random
     cdef index i, s, run, o, a, k, row, O = w.policy.observations
     cdef double reward
     for i in range(alive):
         s, run = g.at[i], g.episode[i] if g.runs > 1 else 0
-        o = w.sight.column[s] if plain else observe(shared, s, random[2 * alive + i])
+        o = w.observation_matrix.column[s] if plain else observe(shared, s, random[2 * alive + i])
         row = run * g.cells + o * A
         if not plain and g.stamp != NULL and g.stamp[run * O + o] <= g.update:
             refresh(
@@ -150,7 +150,7 @@ cdef inline void act(
         g.at[i] = w.outcomes.column[k]
 
 
-cdef bint play(const World* w, Group* g, uint64_t* seed, Watch* watch) noexcept nogil:
+cdef bint play(const LearnModel* w, Group* g, uint64_t* seed, Interrupt* interrupt) noexcept nogil:
     """Put one update's episodes on the tape, unless they are too long or interrupted."""
     cdef index e, s, used, alive = 0, A = w.policy.actions
     cdef Step* step
@@ -163,7 +163,7 @@ cdef bint play(const World* w, Group* g, uint64_t* seed, Watch* watch) noexcept 
         alive += s < w.n
     while alive and g.tape.length < w.limit:
         used = extend(&g.tape, alive)
-        if used < 0 or stopped(watch, 50 * alive):
+        if used < 0 or stopped(interrupt, 50 * alive):
             return False
         step = g.tape.steps + used
         fill_random(seed, g.random, (2 + w.noisy) * alive)
@@ -178,7 +178,7 @@ cdef bint play(const World* w, Group* g, uint64_t* seed, Watch* watch) noexcept 
     return True
 
 
-cdef inline void update(const World* w, Group* g, index A, double step_size) noexcept nogil:
+cdef inline void update(const LearnModel* w, Group* g, index A, double step_size) noexcept nogil:
     cdef index i, run, o, O = w.policy.observations, size = padded(w.policy.size)
     for run in range(0 if g.stamp else g.runs):
         for o in range(O):
@@ -192,9 +192,9 @@ cdef inline void update(const World* w, Group* g, index A, double step_size) noe
         )
 
 
-cdef void reinforce_task(void* argument, index task, index _worker, Watch* watch) noexcept nogil:
-    cdef Lesson* job = <Lesson*>argument
-    cdef const World* w = job.world
+cdef void reinforce_task(void* argument, index task, index _worker, Interrupt* interrupt) noexcept nogil:
+    cdef LearnJob* job = <LearnJob*>argument
+    cdef const LearnModel* w = job.learn_model
     cdef index first = task * job.group, runs = min(job.group, job.runs - first), run, done = 0
     cdef index O = w.policy.observations, A = w.policy.actions, size = padded(w.policy.size)
     cdef index cells = padded(O * A), table = runs * cells + 4, room = padded(runs * job.episodes)
@@ -225,7 +225,7 @@ cdef void reinforce_task(void* argument, index task, index _worker, Watch* watch
                 &w.policy, logits_of(&w.policy, g.theta + run * size, 0, O, g.work.logits),
                 g.work.gap + run * cells, g.work.pi + run * cells,
             )
-        if not play(w, &g, seed, watch):
+        if not play(w, &g, seed, interrupt):
             job.failed = True
             break
         credit(&job.rule, &g.tape, g.carry, g.sums)

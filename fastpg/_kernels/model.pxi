@@ -35,18 +35,18 @@ cdef double TOLERANCE = 1e-10
 cdef struct Model:
     index n, actions, length, width
     index horizon  # 0 without one
-    index classes  # recurrent classes under average reward, else 0
+    index class_count  # recurrent classes under average reward, else 0
     double gamma, entropy
-    double offset  # taken out of `centred`, which it leaves smaller everywhere
-    double reward_size, centred_size  # the largest of each
+    double offset  # taken out of `offset_rewards`, which it leaves smaller everywhere
+    double reward_size, offset_reward_size  # the largest of each
     double rounding, depth  # a solve's relative error is EPS·(rounding + depth / 2) at most
     bint ends, noisy
     bint even  # the states have values of much the same size
     bint spread_start  # the start's `evenness` alone sets the tolerance of an iteration
-    bint plain  # a table of logits, one row for each state, with no mask and no entropy
+    bint bare_table  # a table of logits, one row for each state, with no mask and no entropy
     bint careful_first  # small enough to go from the fast path straight to the careful one
     Policy policy
-    Rows sight  # Pr(o | s)
+    Rows observation_matrix  # Pr(o | s)
     Rows outcomes  # Pr(s′ | s, a), sparse
     Rows moves  # the same, dense where that is faster
     Rows contrasts  # of a small dense model: each later action's row less the first action's
@@ -55,8 +55,8 @@ cdef struct Model:
     const double* start
     const double* reward  # (n, A), with its rounding error in reward_low
     const double* reward_low
-    const double* centred
-    const int32_t* twin  # the first action with the same outcomes
+    const double* offset_rewards
+    const int32_t* equivalent_action  # the first action with the same outcomes
     const uint8_t* recurrent  # NULL when no state is transient under average reward
     Fronts fronts
     index budget  # products for the iterative solver; 0 to eliminate
@@ -115,21 +115,21 @@ cdef inline const real* choice_in(
     """π(·|s)."""
     if m.noisy:
         return <real*>w.choice + s * A
-    return <real*>w.pi + m.sight.column[s] * A
+    return <real*>w.pi + m.observation_matrix.column[s] * A
 
 
 cdef inline real bonus_in(const Model* m, Work* w, const real* like, index s) noexcept nogil:
     cdef real bonus = constant(like, 0)
     if m.entropy:
-        multiply(&m.sight, m.sight.value, s, 1, <real*>w.bonus, &bonus)
+        multiply(&m.observation_matrix, m.observation_matrix.value, s, 1, <real*>w.bonus, &bonus)
     return bonus
 
 
 cdef inline real visit_error(const Model* m, real rounding, const real* d) noexcept nogil:
     """The relative error of an occupancy, which grows with the steps needed to reach a state."""
-    cdef real steps = constant(d, 0 if m.classes and m.depth > 1000 else m.depth)
+    cdef real steps = constant(d, 0 if m.class_count and m.depth > 1000 else m.depth)
     cdef index s
-    if not m.classes:
+    if not m.class_count:
         steps = summed(d, m.length)
     elif m.depth > 1000:  # only the states whose share does not underflow can be on the way
         for s in range(m.n):

@@ -51,7 +51,7 @@ cdef inline double spread_about(
 
 
 def residuals(
-    chain,
+    model,
     double gamma,
     const double[:, :] here not None,
     const double[:, :] ahead not None,
@@ -63,18 +63,18 @@ def residuals(
     Given `noise`, fill it with p·(δ − mean) for each outcome, and return the variances instead.
     """
     cdef Memory memory = Memory()
-    cdef Rows outcomes = rows_of(memory, chain.outcomes)
-    cdef const double* paid = <double*>memory.hold(chain.outcome_reward)
-    cdef const double* reward = <double*>memory.hold(chain.reward)
-    cdef index t, s, i, k, n = chain.n, A = chain.actions
+    cdef Rows outcomes = rows_of(memory, model.outcomes)
+    cdef const double* paid = <double*>memory.hold(model.varying_rewards)
+    cdef const double* reward = <double*>memory.hold(model.reward)
+    cdef index t, s, i, k, n = model.n, A = model.actions
     cdef double* high = memory.take(n + 1)
     cdef double* low = memory.take(n + 1)
     cdef double* each = NULL
     cdef double[:, ::1] result = np.empty((len(here), n * A))
     cdef double mean
     cdef Twofold later
-    cdef Watch watch
-    start_watch(&watch)
+    cdef Interrupt interrupt
+    start_listening(&interrupt)
     with nogil:
         for t in range(here.shape[0]):
             for s in range(n):
@@ -89,9 +89,9 @@ def residuals(
                     result[t, i] = mean if not each else spread_about(
                         mean, outcomes.value + k, each + k, outcomes.start[i + 1] - k
                     )
-            if stopped(&watch, 4 * outcomes.start[n * A]):
+            if stopped(&interrupt, 4 * outcomes.start[n * A]):
                 break
-    raise_if_stopped(&watch)
+    raise_if_stopped(&interrupt)
     return np.asarray(result).reshape(-1, n, A)
 
 
@@ -105,7 +105,7 @@ cdef struct Returns:
     int64_t* needed
 
 
-cdef void returns_task(void* job, index task, index worker, Watch* watch) noexcept nogil:
+cdef void returns_task(void* job, index task, index worker, Interrupt* interrupt) noexcept nogil:
     """Each lane follows the chance of being in one state k steps later, from every state."""
     cdef const Returns* r = <Returns*>job
     cdef index s, a, k, n = r.n, A = r.actions, length = padded(n + 1), first = task * WIDTH
@@ -129,33 +129,33 @@ cdef void returns_task(void* job, index task, index worker, Watch* watch) noexce
         r.needed[task] = k + 1
         multiply(&r.transitions, r.transitions.value, 0, n, x, y)
         x, y = y, x
-        if stopped(watch, 4 * (row_start(&r.transitions, n) + n) + 20):
+        if stopped(interrupt, 4 * (row_start(&r.transitions, n) + n) + 20):
             return
 
 
-def return_chances(chain, transitions, negligible, index workers):
+def return_chances(model, transitions, negligible, index workers):
     """Pr(s_{k+1} = s | s_0 = s, a_0 = a), as (lags, n, A).
 
     A state's chances are 0 from the lag k at which no start changes them by over negligible[k].
     """
     cdef Memory memory = Memory()
     cdef Returns job
-    cdef Watch watch
-    cdef index tasks = (chain.n + WIDTH - 1) // WIDTH
-    chances, needed = np.zeros((len(negligible), *chain.reward.shape)), np.zeros(tasks, np.int64)
-    job.transitions, job.outcomes = rows_of(memory, transitions), rows_of(memory, chain.outcomes)
-    job.n, job.actions, job.lags, job.ends = chain.n, chain.actions, len(negligible), chain.ends
+    cdef Interrupt interrupt
+    cdef index tasks = (model.n + WIDTH - 1) // WIDTH
+    chances, needed = np.zeros((len(negligible), *model.reward.shape)), np.zeros(tasks, np.int64)
+    job.transitions, job.outcomes = rows_of(memory, transitions), rows_of(memory, model.outcomes)
+    job.n, job.actions, job.lags, job.ends = model.n, model.actions, len(negligible), model.ends
     job.negligible, job.chances = <double*>data(negligible), <double*>data(chances)
     job.scratch = <lanes*>memory.take(2 * workers * padded(job.n + 1) * WIDTH)
     job.needed = <int64_t*>data(needed, cnp.NPY_INT64)
-    start_watch(&watch)
+    start_listening(&interrupt)
     with nogil:
-        run_tasks(returns_task, &job, tasks, workers, &watch)
-    raise_if_stopped(&watch)
+        run_tasks(returns_task, &job, tasks, workers, &interrupt)
+    raise_if_stopped(&interrupt)
     return chances[: needed.max()]
 
 
-cdef struct Echoes:
+cdef struct CrossMoments:
     Rows outcomes
     index n, actions, steps
     double weight, coupling, cross_discount
@@ -167,8 +167,8 @@ cdef struct Echoes:
     double* sums
 
 
-cdef inline void step_echoes(
-    const Echoes* e, const double* drift_flow, const lanes* later, lanes* now
+cdef inline void step_cross_moments(
+    const CrossMoments* e, const double* drift_flow, const lanes* later, lanes* now
 ) noexcept nogil:
     """m and x, which alternate, one step earlier and before their sources."""
     cdef const int32_t* column = e.outcomes.column
@@ -184,9 +184,9 @@ cdef inline void step_echoes(
         now[2 * s], now[2 * s + 1] = m * e.weight, coupled * e.coupling + x * e.cross_discount
 
 
-cdef void echoes_task(void* job, index task, index worker, Watch* watch) noexcept nogil:
+cdef void cross_moments_task(void* job, index task, index worker, Interrupt* interrupt) noexcept nogil:
     """Each lane carries m and x for one entry of theta, which only its own state's steps meet."""
-    cdef const Echoes* e = <Echoes*>job
+    cdef const CrossMoments* e = <CrossMoments*>job
     cdef index t, entry, a, k, s, lane, pair, A = e.actions, pairs = e.n * A
     cdef index count = e.outcomes.start[pairs], apart = e.steps * pairs
     cdef lanes* later = e.scratch + 4 * worker * (e.n + 1)
@@ -196,7 +196,7 @@ cdef void echoes_task(void* job, index task, index worker, Watch* watch) noexcep
     cdef double total
     fill(later, 4 * (e.n + 1), 0)
     for t in range(e.steps - 1, -1, -1):
-        step_echoes(e, e.drift_flow + t * count, later, now)
+        step_cross_moments(e, e.drift_flow + t * count, later, now)
         term = e.terms + t * pairs
         for entry in range(task * WIDTH, min((task + 1) * WIDTH, pairs)):
             s, lane = entry // A, entry - task * WIDTH
@@ -212,27 +212,27 @@ cdef void echoes_task(void* job, index task, index worker, Watch* watch) noexcep
                     )
                 e.sums[entry * A + a] += total
         later, now = now, later
-        if stopped(watch, 12 * count + 50):
+        if stopped(interrupt, 12 * count + 50):
             return
 
 
-def echoes(chain, flow, drift_flow, noise, terms, discounts, index workers):
+def cross_moments(model, flow, drift_flow, noise, terms, discounts, index workers):
     """Σ_t by_mean·E[m′] + by_noise·E[η·m′] + by_cross·E[x′] over a horizon, as (n, A, A).
 
     Entry (s, b, a) is that of theta's entry (s, b), after action a in state s.
     """
     cdef Memory memory = Memory()
-    cdef Echoes job
-    cdef Watch watch
-    sums = np.zeros((chain.n, chain.actions, chain.actions))
-    job.outcomes = rows_of(memory, chain.outcomes)
-    job.n, job.actions, job.steps = chain.n, chain.actions, len(noise)
+    cdef CrossMoments job
+    cdef Interrupt interrupt
+    sums = np.zeros((model.n, model.actions, model.actions))
+    job.outcomes = rows_of(memory, model.outcomes)
+    job.n, job.actions, job.steps = model.n, model.actions, len(noise)
     job.weight, job.coupling, job.cross_discount = discounts
     job.flow, job.drift_flow = <double*>data(flow), <double*>data(drift_flow)
     job.noise, job.terms, job.sums = <double*>data(noise), <double*>data(terms), <double*>data(sums)
     job.scratch = <lanes*>memory.take(4 * workers * (job.n + 1) * WIDTH)
-    start_watch(&watch)
+    start_listening(&interrupt)
     with nogil:
-        run_tasks(echoes_task, &job, (job.n * job.actions + WIDTH - 1) // WIDTH, workers, &watch)
-    raise_if_stopped(&watch)
+        run_tasks(cross_moments_task, &job, (job.n * job.actions + WIDTH - 1) // WIDTH, workers, &interrupt)
+    raise_if_stopped(&interrupt)
     return sums

@@ -133,7 +133,7 @@ cdef double commonest_reward(const Model* m, Work* w) noexcept nogil:
 
 
 cdef Status evaluate_horizon_precisely(
-    const Model* m, Work* w, Wanted wanted, double* advantages, Watch* watch
+    const Model* m, Work* w, Wanted wanted, double* advantages, Interrupt* interrupt
 ) noexcept nogil:
     """The backward sweep in double-double. `advantages` is (T, n, A), or NULL."""
     cdef index s, a, t, i, n = m.n, A = m.actions
@@ -146,7 +146,7 @@ cdef Status evaluate_horizon_precisely(
     cdef double weight, top, drift
     cdef Twofold mean, objective = Twofold(0, 0)
     set_precise_policy(m, w)
-    drift = sweep_forward(m, w, w.d, m.rounding * EPS, watch)
+    drift = sweep_forward(m, w, w.d, m.rounding * EPS, interrupt)
     cdef Twofold centre = Twofold(commonest_reward(m, w), 0)
     fill(w.local, 6 * m.length, 0)
     fill(w.q, n * A, 0)
@@ -170,7 +170,7 @@ cdef Status evaluate_horizon_precisely(
                 for a in range(A):
                     advantages[(t * n + s) * A + a] = w.delta[a] - top
         later, now, later_error, now_error = now, later, now_error, later_error
-        if stopped(watch, 30 * m.outcomes.start[n * A]):
+        if stopped(interrupt, 30 * m.outcomes.start[n * A]):
             return ACCEPTED
 
     weight = centre.high * summed(w.d, m.length)

@@ -9,7 +9,7 @@ _Ints: TypeAlias = NDArray[np.integer[Any]]
 class Sampler:
     def __init__(
         self,
-        chain: Any,
+        model: Any,
         table: Any,
         start: _Floats,
         pi: _Floats,
@@ -17,7 +17,7 @@ class Sampler:
         bonus: _Floats | None,
         posterior: Any,
         key: str,
-        pace: Any,
+        plan: Any,
     ) -> None: ...
     def estimate(
         self, seeds: _Ints, first: _Ints, workers: int, rule: Any, scored: int
@@ -29,7 +29,7 @@ class Sampler:
 
 class Learner:
     def __init__(
-        self, chain: Any, table: Any, limit: int, gamma: float, entropy: float
+        self, model: Any, table: Any, limit: int, gamma: float, entropy: float
     ) -> None: ...
     def reinforce(
         self,
@@ -68,16 +68,16 @@ def credit_recorded(
     size: int,
 ) -> _Floats: ...
 def residuals(
-    chain: Any,
+    model: Any,
     gamma: float,
     here: _Floats,
     ahead: _Floats,
     carry: _Floats | None = None,
     noise: _Floats | None = None,
 ) -> _Floats: ...
-def return_chances(chain: Any, transitions: Any, negligible: _Floats, workers: int) -> _Floats: ...
-def echoes(
-    chain: Any,
+def return_chances(model: Any, transitions: Any, negligible: _Floats, workers: int) -> _Floats: ...
+def cross_moments(
+    model: Any,
     flow: _Floats,
     drift_flow: _Floats,
     noise: _Floats,

@@ -17,7 +17,7 @@ include "learner.pxi"
 include "moments.pxi"
 
 
-cdef bint wind(
+cdef bint interleave(
     Tape* tape, const int64_t* lengths, const double* rewards, const int32_t* cells,
     const int32_t* keys,
 ) noexcept nogil:
@@ -60,19 +60,19 @@ def credit_recorded(rule, lengths, rewards, cells, keys, following, index size):
     cdef index cohort = 36  # few enough to stay in cache
     cdef double[::1] sums = np.zeros(size), carry = np.empty(2 * cohort)
     cdef Tape tape = new_tape(NULL, len(rewards), 0, True)
-    cdef Watch watch
-    start_watch(&watch)
+    cdef Interrupt interrupt
+    start_listening(&interrupt)
     with nogil:
-        while e < n and not watch.halted:
+        while e < n and not interrupt.halted:
             tape.episodes = min(cohort, n - e)
-            if not wind(&tape, length + e, reward + i, cell + i, key + i):
+            if not interleave(&tape, length + e, reward + i, cell + i, key + i):
                 break
             memcpy(&carry[0], after + e, 8 * tape.episodes)
             credit(&compiled, &tape, &carry[0], &sums[0])
             e, i = e + tape.episodes, i + tape.first[tape.length]
-            stopped(&watch, 10 * tape.first[tape.length])
+            stopped(&interrupt, 10 * tape.first[tape.length])
     free_tape(&tape)
-    raise_if_stopped(&watch)
+    raise_if_stopped(&interrupt)
     if e < n:
         raise MemoryError
     return np.asarray(sums)

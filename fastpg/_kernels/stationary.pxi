@@ -67,31 +67,31 @@ cdef void assemble(const Model* m, Work* w, real* leak, index first, index last)
         assemble_rows(m, w, leak, m.actions, first, last)
 
 
-cdef void assemble_part(void* job, index part, index _worker, Watch* _watch) noexcept nogil:
+cdef void assemble_part(void* job, index part, index _worker, Interrupt* _watch) noexcept nogil:
     cdef Pass* p = <Pass*>job
     assemble(p.m, p.w, p.w.leak, p.m.n * part // p.parts, p.m.n * (part + 1) // p.parts)
 
 
-cdef void factor(const Model* m, Work* w, real* leak, double discount, Watch* watch) noexcept nogil:
+cdef void factor(const Model* m, Work* w, real* leak, double discount, Interrupt* interrupt) noexcept nogil:
     """Form the flows at this discount, and factor them if the solver is a direct one."""
     cdef index s, stride = front_stride(leak, m.width)
     cdef real* factors = <real*>w.factors
     cdef Pass job = Pass(m, w, 8 * w.threads, 0, 0, 0)
     w.discount = discount
     if w.threads > 1:
-        run_tasks(assemble_part, &job, job.parts, w.threads, watch)
+        run_tasks(assemble_part, &job, job.parts, w.threads, interrupt)
     else:
         assemble(m, w, leak, 0, m.n)
     if is_one_front(m):
         for s in range(m.n, m.width):  # the end of the episode, and padding
             fill_padded(factors + s * stride, stride)
             factors[s * stride + m.width] = constant(leak, 1)
-        eliminate(factors, m.width, m.width, watch)
+        eliminate(factors, m.width, m.width, interrupt)
     elif m.fronts.count:
         eliminate_fronts(
-            &m.fronts, m.n, <real*>w.flow, leak, factors, <real*>w.stack, w.waiting, watch
+            &m.fronts, m.n, <real*>w.flow, leak, factors, <real*>w.stack, w.waiting, interrupt
         )
-    if watch.halted:
+    if interrupt.halted:
         w.discount = -1
 
 
@@ -112,7 +112,7 @@ cdef void solve(const Model* m, Work* w, bint transposed, real* x) noexcept nogi
 
 
 cdef Solved solve_iteratively(
-    const Model* m, Work* w, bint transposed, double* x, double tolerance, index side, Watch* watch
+    const Model* m, Work* w, bint transposed, double* x, double tolerance, index side, Interrupt* interrupt
 ) noexcept nogil:
     """There is scratch for two `side`s, which may run at once."""
     cdef System system = System(
@@ -120,7 +120,7 @@ cdef Solved solve_iteratively(
         m.n, m.length, m.budget,
     )
     cdef double* scratch = w.krylov + side * KRYLOV_VECTORS * m.length
-    return iterate(&system, transposed, x, tolerance, scratch, watch)
+    return iterate(&system, transposed, x, tolerance, scratch, interrupt)
 
 
 # An iteration's error is at most its largest residual times M⁻¹·1, which a rough solve bounds.
@@ -129,14 +129,14 @@ cdef double ITERATION_TOLERANCE = 4e-12
 
 
 cdef double bound_growth(
-    const Model* m, Work* w, bint transposed, double* growth, index side, Watch* watch
+    const Model* m, Work* w, bint transposed, double* growth, index side, Interrupt* interrupt
 ) noexcept nogil:
     """Set a bound on M⁻¹·1, or on M⁻ᵀ·1, and return its largest entry: infinite on failure."""
     cdef Solved rough = Solved(0, 0)
     cdef index s
     if transposed or m.gamma == 1:
         fill(growth, m.n, 1)
-        rough = solve_iteratively(m, w, transposed, growth, 0.2, side, watch)
+        rough = solve_iteratively(m, w, transposed, growth, 0.2, side, interrupt)
     else:
         fill(growth, m.n, 1 / (1 - m.gamma))
     for s in range(m.n):
@@ -151,11 +151,11 @@ cdef inline double evenness(const Model* m, const double* x) noexcept nogil:
     return summed(x, m.length) / m.n / largest(x, m.length) / 2
 
 
-cdef double find_visits(const Model* m, Work* w, real* d, bint bound, Watch* watch) noexcept nogil:
+cdef double find_visits(const Model* m, Work* w, real* d, bint bound, Interrupt* interrupt) noexcept nogil:
     """Set d and return its residual. An iteration may leave the `bound` to another thread."""
     cdef double tolerance, growth = 1
     cdef index s
-    if m.classes:  # visits in one round trip from the anchor, which is state 0
+    if m.class_count:  # visits in one round trip from the anchor, which is state 0
         set_flow(m, w, &m.moves, m.actions, 0, 1, d, m.width)
     else:
         for s in range(m.n):
@@ -164,11 +164,11 @@ cdef double find_visits(const Model* m, Work* w, real* d, bint bound, Watch* wat
         solve(m, w, True, d)
     elif real is double:
         if bound:
-            growth = bound_growth(m, w, True, w.d_error, 0, watch)
+            growth = bound_growth(m, w, True, w.d_error, 0, interrupt)
         if growth == INFINITY:
             return INFINITY
         tolerance = evenness(m, d) if m.spread_start else max(1 / growth, evenness(m, d))
-        return solve_iteratively(m, w, True, d, ITERATION_TOLERANCE * tolerance, 0, watch).residual
+        return solve_iteratively(m, w, True, d, ITERATION_TOLERANCE * tolerance, 0, interrupt).residual
     return 0
 
 
@@ -185,7 +185,7 @@ cdef void set_occupancy(
     else:
         fill_padded(d_error, m.length)
     error = visit_error(m, rounding, d)
-    if m.classes:
+    if m.class_count:
         scale = reciprocal(summed(d, m.length))
         error += summed(d_error, m.length) * scale
         for s in range(m.n):
@@ -195,7 +195,7 @@ cdef void set_occupancy(
 
 
 cdef real solve_values(
-    const Model* m, Work* w, real* v, real rounding, Watch* watch
+    const Model* m, Work* w, real* v, real rounding, Interrupt* interrupt
 ) noexcept nogil:
     """Set v, less the level that is returned, and its error."""
     cdef real* v_error = <real*>w.v_error
@@ -204,12 +204,12 @@ cdef real solve_values(
     cdef Solved solved = Solved(0, INFINITY)
     cdef double noise, growth
     cdef index s
-    if m.classes:
+    if m.class_count:
         gain = dot(<real*>w.d, <real*>w.reward, m.length)
         gain_error = dot(<real*>w.d_error, size, m.length)
     for s in range(m.n):
         v[s], v_error[s] = (<real*>w.reward)[s] - gain, size[s] * rounding + gain_error
-    if m.classes:
+    if m.class_count:
         v[0] = v_error[0] = constant(v, 0)
     v[m.n] = v_error[m.n] = constant(v, 0)
     if not m.budget:
@@ -220,30 +220,30 @@ cdef real solve_values(
             solve(m, w, False, v_error)
     elif real is double:
         noise = largest(v_error, m.length)
-        growth = bound_growth(m, w, False, v_error, 1, watch)
+        growth = bound_growth(m, w, False, v_error, 1, interrupt)
         if growth < INFINITY:
-            solved = solve_iteratively(m, w, False, v, ITERATION_TOLERANCE / growth, 1, watch)
+            solved = solve_iteratively(m, w, False, v, ITERATION_TOLERANCE / growth, 1, interrupt)
         for s in range(m.n):
             v_error[s] *= solved.residual + noise
         level = solved.level
     return level
 
 
-cdef void solve_part(void* job, index part, index _worker, Watch* watch) noexcept nogil:
+cdef void solve_part(void* job, index part, index _worker, Interrupt* interrupt) noexcept nogil:
     cdef Pass* p = <Pass*>job
     cdef bint bound = p.m.budget and not p.m.spread_start
     if part == 0:
-        p.residual = find_visits(p.m, p.w, p.w.d, bound, watch)
+        p.residual = find_visits(p.m, p.w, p.w.d, bound, interrupt)
         return
-    p.level = solve_values(p.m, p.w, p.w.v, p.rounding, watch)
+    p.level = solve_values(p.m, p.w, p.w.v, p.rounding, interrupt)
     if p.m.budget and not bound:  # the values take less time than the visits
-        bound_growth(p.m, p.w, True, p.w.d_error, 1, watch)
+        bound_growth(p.m, p.w, True, p.w.d_error, 1, interrupt)
 
 
 cdef void back_up(const Model* m, Work* w, real* q, index first, index last) noexcept nogil:
     """Q = R + γ·P·v for these states."""
     cdef index i, A = m.actions
-    cdef const double* reward = m.centred
+    cdef const double* reward = m.offset_rewards
     cdef double gamma = m.gamma
     multiply(&m.moves, m.moves.value, first * A, (last - first) * A, <real*>w.v, q + first * A)
     for i in range(first * A, last * A):
@@ -254,7 +254,7 @@ cdef inline void back_up_contrasts(const Model* m, Work* w, real* q, index A) no
     """The same less the first action's γ·P·v, which saves a product in each state."""
     cdef index s, a
     cdef real* ahead = <real*>w.q_error  # which is free until the theorem is applied
-    cdef const double* reward = m.centred
+    cdef const double* reward = m.offset_rewards
     cdef double gamma = m.gamma
     multiply(&m.contrasts, m.contrasts.value, 0, m.n * (A - 1), <real*>w.v, ahead)
     for s in range(m.n):
@@ -263,13 +263,13 @@ cdef inline void back_up_contrasts(const Model* m, Work* w, real* q, index A) no
             q[s * A + a] = ahead[s * (A - 1) + a - 1] * gamma + reward[s * A + a]
 
 
-cdef void back_up_part(void* job, index part, index _worker, Watch* _watch) noexcept nogil:
+cdef void back_up_part(void* job, index part, index _worker, Interrupt* _watch) noexcept nogil:
     cdef Pass* p = <Pass*>job
     back_up(p.m, p.w, p.w.q, p.m.n * part // p.parts, p.m.n * (part + 1) // p.parts)
 
 
 cdef void evaluate_stationary(
-    const Model* m, Work* w, real rounding, Wanted wanted, Watch* watch
+    const Model* m, Work* w, real rounding, Wanted wanted, Interrupt* interrupt
 ) noexcept nogil:
     cdef real* d = <real*>w.d
     cdef real* v = <real*>w.v
@@ -278,18 +278,18 @@ cdef void evaluate_stationary(
     cdef index s
     if real is double:  # lanes never have other anchors
         memset(w.anchored, 0, m.n)
-    w.anchored[0] = m.classes > 0
-    factor(m, w, <real*>w.leak, m.gamma, watch)
-    if watch.halted:
+    w.anchored[0] = m.class_count > 0
+    factor(m, w, <real*>w.leak, m.gamma, interrupt)
+    if interrupt.halted:
         return
-    if w.threads > 1 and wanted != OBJECTIVE_ONLY and not m.classes:
-        run_tasks(solve_part, &job, 2, w.threads, watch)
+    if w.threads > 1 and wanted != OBJECTIVE_ONLY and not m.class_count:
+        run_tasks(solve_part, &job, 2, w.threads, interrupt)
         set_occupancy(m, w, d, rounding, job.residual)
         level = constant(d, job.level)
     else:
-        set_occupancy(m, w, d, rounding, find_visits(m, w, d, True, watch))
+        set_occupancy(m, w, d, rounding, find_visits(m, w, d, True, interrupt))
         if wanted != OBJECTIVE_ONLY:
-            level = solve_values(m, w, v, rounding, watch)
+            level = solve_values(m, w, v, rounding, interrupt)
     report_objective(m, w, d, <real*>w.d_error)
     if wanted == OBJECTIVE_ONLY:
         return
@@ -297,7 +297,7 @@ cdef void evaluate_stationary(
     if m.ends:
         v[m.n], (<real*>w.v_error)[m.n] = -level, magnitude(level) * rounding
     if w.threads > 1:
-        run_tasks(back_up_part, &job, job.parts, w.threads, watch)
+        run_tasks(back_up_part, &job, job.parts, w.threads, interrupt)
     elif m.contrasts.width and m.actions == 4:
         back_up_contrasts(m, w, <real*>w.q, 4)
     elif m.contrasts.width:
@@ -306,7 +306,7 @@ cdef void evaluate_stationary(
         back_up(m, w, <real*>w.q, 0, m.n)
     set_gradient(m, w, d, <real*>w.v_error, rounding)
     if wanted >= DETAILS:
-        if m.classes:
+        if m.class_count:
             level = -dot(d, v, m.length)
         elif m.offset:
             level = level + m.offset / (1 - m.gamma)

@@ -133,7 +133,7 @@ def levels(
     return np.asarray(level)
 
 
-def twins(
+def equivalent_actions(
     const int64_t[::1] start not None,
     const int32_t[::1] column not None,
     const double[::1] probability not None,
@@ -142,12 +142,12 @@ def twins(
 ):
     """For each pair, an action that stands for all with the same outcomes and mean reward."""
     cdef index s, a, b, k, i, j, A = reward.shape[1]
-    cdef int32_t[:, ::1] twin = np.empty((reward.shape[0], A), np.int32)
+    cdef int32_t[:, ::1] equivalent_action = np.empty((reward.shape[0], A), np.int32)
     cdef bint same
     with nogil:
         for s in range(reward.shape[0]):
             for a in range(A):
-                twin[s, a] = a
+                equivalent_action[s, a] = a
                 for b in range(a - 1, max(a - 64, -1), -1):  # a bounded search: twins are a bonus
                     i, j = s * A + a, s * A + b
                     same = (
@@ -163,9 +163,9 @@ def twins(
                         )
                         k += 1
                     if same:
-                        twin[s, a] = twin[s, b]
+                        equivalent_action[s, a] = equivalent_action[s, b]
                         break
-    return np.asarray(twin)
+    return np.asarray(equivalent_action)
 
 
 def collapse(

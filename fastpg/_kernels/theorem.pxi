@@ -17,9 +17,9 @@ cdef void mix_observations(const Model* m, Work* w, real* pi) noexcept nogil:
     if m.noisy:
         fill(choice, m.n * A, 0)
         for s in range(m.n):
-            for k in range(m.sight.start[s], m.sight.start[s + 1]):
+            for k in range(m.observation_matrix.start[s], m.observation_matrix.start[s + 1]):
                 for a in range(A):
-                    choice[s * A + a] += m.sight.value[k] * pi[m.sight.column[k] * A + a]
+                    choice[s * A + a] += m.observation_matrix.value[k] * pi[m.observation_matrix.column[k] * A + a]
 
 
 cdef real set_policy(const Model* m, Work* w, const real* theta) noexcept nogil:
@@ -51,7 +51,7 @@ cdef inline void mix_rewards(
     cdef real mean = bonus_in(m, w, reward, s), size = mean, term
     cdef index a
     for a in range(A):
-        term = pi[a] * m.centred[s * A + a]
+        term = pi[a] * m.offset_rewards[s * A + a]
         mean += term
         size += magnitude(term)
     reward[s], (<real*>w.reward_size)[s] = mean, size
@@ -90,7 +90,7 @@ cdef inline void weigh_plainly(
     cdef const real* pi
     cdef const real* gap
     cdef real* by_logit
-    cdef const int32_t* seen = m.sight.column
+    cdef const int32_t* seen = m.observation_matrix.column
     cdef index s, a
     for s in range(m.n):
         pi, gap = <real*>w.pi + seen[s] * A, <real*>w.gap + seen[s] * A
@@ -152,35 +152,35 @@ cdef inline void weigh_actions(
     cdef real zero = constant(d, 0)
     cdef real term_size = zero, term_error = zero, spread = zero, poison = zero
     cdef real advantage_size = zero, advantage_error = zero
-    cdef real top, top_error, top_twin, mean, mean_error, rest, mass, doubt, value, error
+    cdef real top, top_error, top_equivalent, mean, mean_error, rest, mass, doubt, value, error
     cdef const real* q
     cdef const real* q_error
     cdef const real* pi
     cdef const real* gap
     cdef const double* available
-    cdef const int32_t* twin
+    cdef const int32_t* equivalent_action
     cdef index s, k, a, cell, A = m.actions
     cdef double share, entropy
     for s in range(m.n):
-        q, q_error, twin = <real*>w.q + s * A, <real*>w.q_error + s * A, m.twin + s * A
+        q, q_error, equivalent_action = <real*>w.q + s * A, <real*>w.q_error + s * A, m.equivalent_action + s * A
         entropy = m.entropy if m.recurrent == NULL or m.recurrent[s] else 0
-        for k in range(m.sight.start[s], m.sight.start[s + 1]):
-            share, cell = m.sight.value[k], m.sight.column[k] * A
+        for k in range(m.observation_matrix.start[s], m.observation_matrix.start[s + 1]):
+            share, cell = m.observation_matrix.value[k], m.observation_matrix.column[k] * A
             pi, gap = <real*>w.pi + cell, <real*>w.gap + cell
-            available = mask_of(&m.policy, m.sight.column[k])
+            available = mask_of(&m.policy, m.observation_matrix.column[k])
             mass, doubt = d[s] * share, d_error[s] * share
-            top, top_error, top_twin = q[0], q_error[0], constant(d, twin[0])
+            top, top_error, top_equivalent = q[0], q_error[0], constant(d, equivalent_action[0])
             for a in range(1, A):
                 if available == NULL or available[a]:
                     top = if_equal(gap[a], zero, q[a], top)
                     top_error = if_equal(gap[a], zero, q_error[a], top_error)
-                    top_twin = if_equal(gap[a], zero, constant(d, twin[a]), top_twin)
+                    top_equivalent = if_equal(gap[a], zero, constant(d, equivalent_action[a]), top_equivalent)
             mean = mean_error = rest = zero
             for a in range(A):
-                value = constant(d, twin[a])
-                delta[a] = if_equal(value, top_twin, zero, q[a] - top)
-                slack[a] = if_equal(value, top_twin, zero, q_error[a] + top_error)
-                rest += if_equal(value, top_twin, zero, pi[a])
+                value = constant(d, equivalent_action[a])
+                delta[a] = if_equal(value, top_equivalent, zero, q[a] - top)
+                slack[a] = if_equal(value, top_equivalent, zero, q_error[a] + top_error)
+                rest += if_equal(value, top_equivalent, zero, pi[a])
                 if entropy:
                     value = gap[a] * entropy
                     delta[a] -= value
@@ -237,8 +237,8 @@ cdef inline void set_gradient(
     cdef real* q_error = <real*>w.q_error
     cdef real worst = largest(v_error, m.length)
     cdef index i, pairs = m.n * m.actions
-    if m.plain and w.advantage == NULL:
-        if apply_theorem_plainly(m, w, d, d_error, worst * m.gamma + rounding * m.centred_size):
+    if m.bare_table and w.advantage == NULL:
+        if apply_theorem_plainly(m, w, d, d_error, worst * m.gamma + rounding * m.offset_reward_size):
             return
     if (m.moves.width or m.budget) and not m.horizon:
         for i in range(pairs):
@@ -246,7 +246,7 @@ cdef inline void set_gradient(
     else:
         multiply(&m.moves, m.moves.value, 0, pairs, v_error, q_error)
     for i in range(pairs):
-        q_error[i] = q_error[i] * m.gamma + rounding * fabs(m.centred[i])
+        q_error[i] = q_error[i] * m.gamma + rounding * fabs(m.offset_rewards[i])
     apply_theorem(m, w, d, d_error, rounding)
 
 

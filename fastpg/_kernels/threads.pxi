@@ -20,7 +20,7 @@ cdef enum:
     MOST_THREADS = 256
     WORK_BETWEEN_LOOKS = 20000000  # multiply-adds: some tens of milliseconds
 
-cdef struct Watch:
+cdef struct Interrupt:
     index* stop  # shared by the threads of one call
     index own_stop
     double work
@@ -28,32 +28,32 @@ cdef struct Watch:
     bint halted  # this thread's copy of `stop`, so that the hot path shares no cache line
 
 
-cdef inline void start_watch(Watch* watch) noexcept nogil:
-    watch[0] = Watch(&watch.own_stop, 0, 0, True, False)
+cdef inline void start_listening(Interrupt* interrupt) noexcept nogil:
+    interrupt[0] = Interrupt(&interrupt.own_stop, 0, 0, True, False)
 
 
-cdef void look_for_signals(Watch* watch) noexcept nogil:
-    watch.work = 0
-    if watch.is_caller and not atomic_read(watch.stop):
+cdef void look_for_signals(Interrupt* interrupt) noexcept nogil:
+    interrupt.work = 0
+    if interrupt.is_caller and not atomic_read(interrupt.stop):
         with gil:
             if run_signal_handlers():
-                fetch_add(watch.stop, 1)
-    watch.halted = atomic_read(watch.stop)
+                fetch_add(interrupt.stop, 1)
+    interrupt.halted = atomic_read(interrupt.stop)
 
 
-cdef inline bint stopped(Watch* watch, double work) noexcept nogil:
+cdef inline bint stopped(Interrupt* interrupt, double work) noexcept nogil:
     """Count work done, and say whether the call has been interrupted."""
-    watch.work += work
-    if watch.work > WORK_BETWEEN_LOOKS:
-        look_for_signals(watch)
-    return watch.halted
+    interrupt.work += work
+    if interrupt.work > WORK_BETWEEN_LOOKS:
+        look_for_signals(interrupt)
+    return interrupt.halted
 
 
-cdef inline int raise_if_stopped(Watch* watch) except -1:
-    return -1 if watch.own_stop else 0
+cdef inline int raise_if_stopped(Interrupt* interrupt) except -1:
+    return -1 if interrupt.own_stop else 0
 
 
-ctypedef void (*Task)(void* job, index task, index worker, Watch* watch) noexcept nogil
+ctypedef void (*Task)(void* job, index task, index worker, Interrupt* interrupt) noexcept nogil
 
 cdef struct Team:
     Task run
@@ -62,35 +62,35 @@ cdef struct Team:
     index tasks, next_task, next_worker, finished
 
 
-cdef void take_tasks(Team* team, index worker, Watch* watch) noexcept nogil:
+cdef void take_tasks(Team* team, index worker, Interrupt* interrupt) noexcept nogil:
     cdef index task = fetch_add(&team.next_task, 1)
     while task < team.tasks and not atomic_read(team.stop):
-        team.run(team.job, task, worker, watch)
+        team.run(team.job, task, worker, interrupt)
         task = fetch_add(&team.next_task, 1)
 
 
 cdef void* helper(void* argument) noexcept nogil:
     cdef Team* team = <Team*>argument
-    cdef Watch watch = Watch(team.stop, 0, 0, False, False)
-    take_tasks(team, fetch_add(&team.next_worker, 1), &watch)
+    cdef Interrupt interrupt = Interrupt(team.stop, 0, 0, False, False)
+    take_tasks(team, fetch_add(&team.next_worker, 1), &interrupt)
     fetch_add(&team.finished, 1)
     return NULL
 
 
-cdef void run_tasks(Task run, void* job, index tasks, index workers, Watch* watch) noexcept nogil:
+cdef void run_tasks(Task run, void* job, index tasks, index workers, Interrupt* interrupt) noexcept nogil:
     """Run every task once, on the calling thread (worker 0) and `workers` − 1 helpers."""
-    cdef Team team = Team(run, job, watch.stop, tasks, 0, 1, 0)
+    cdef Team team = Team(run, job, interrupt.stop, tasks, 0, 1, 0)
     cdef pthread_t[MOST_THREADS] threads
     cdef index i, started = 0, waits = 0
     for i in range(min(workers, tasks, MOST_THREADS) - 1):
         started += start_elsewhere(&threads[started], helper, &team) == 0
-    take_tasks(&team, 0, watch)
+    take_tasks(&team, 0, interrupt)
     while atomic_read(&team.finished) < started:
         waits += 1
         if waits < 2000:
             sched_yield()
         else:
             usleep(200)
-            stopped(watch, WORK_BETWEEN_LOOKS // 100)
+            stopped(interrupt, WORK_BETWEEN_LOOKS // 100)
     for i in range(started):
         pthread_join(threads[i], NULL)

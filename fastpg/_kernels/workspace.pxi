@@ -2,7 +2,7 @@
 
 cdef class Workspace:
     cdef Work w
-    cdef Model model  # a copy, so that a workspace may outlive its engine
+    cdef Model copy  # a copy, so that a workspace may outlive its engine
     cdef const Model* m
     cdef Memory memory, model_memory
     cdef double* advantage
@@ -17,7 +17,7 @@ cdef class Workspace:
         cdef index cells = count * padded(m.policy.observations * m.actions)
         cdef index pairs = count * m.n * m.actions, vector = count * m.length
         cdef index size = count * padded(m.policy.size)
-        self.model, self.m, self.memory = m[0], &self.model, memory
+        self.copy, self.m, self.memory = m[0], &self.copy, memory
         w.theta, w.gap, w.pi = memory.take(size), memory.take(cells), memory.take(cells)
         w.by_logit = w.gradient = memory.take(cells)
         w.reward, w.reward_size = memory.take(vector), memory.take(vector)
@@ -92,44 +92,44 @@ cdef class Workspace:
 
     def factor(self, double discount, const uint8_t[::1] anchored not None):
         """Prepare to solve with I − discount·P_π, in which the anchored states absorb."""
-        cdef Watch watch
+        cdef Interrupt interrupt
         if self.m.horizon:
             raise TypeError("a horizon has sweeps, and no solves")
         if discount == self.w.discount and memcmp(&anchored[0], self.w.anchored, self.m.n) == 0:
             return
         memcpy(self.w.anchored, &anchored[0], self.m.n)
-        start_watch(&watch)
+        start_listening(&interrupt)
         with nogil:
-            factor(self.m, &self.w, self.w.leak, discount, &watch)
-        raise_if_stopped(&watch)
+            factor(self.m, &self.w, self.w.leak, discount, &interrupt)
+        raise_if_stopped(&interrupt)
 
     def solve(self, double[:, ::1] rows not None, bint transposed, double tolerance):
         """Solve for each row in place. Return the levels to add, or None if a solve stalled."""
         cdef index i, n = self.m.n
         cdef double* x = self.w.v
         cdef Solved solved = Solved(0, 0)
-        cdef Watch watch
+        cdef Interrupt interrupt
         cdef double[::1] levels = np.zeros(len(rows))
-        start_watch(&watch)
+        start_listening(&interrupt)
         with nogil:
             for i in range(rows.shape[0]):
                 memcpy(x, &rows[i, 0], 8 * n)
                 fill(x + n, self.m.length - n, 0)
                 if self.m.budget:
                     solved = solve_iteratively(
-                        self.m, &self.w, transposed, x, tolerance, 0, &watch
+                        self.m, &self.w, transposed, x, tolerance, 0, &interrupt
                     )
                 else:
                     solve(self.m, &self.w, transposed, x)
                 memcpy(&rows[i, 0], x, 8 * n)
                 levels[i] = solved.level
-                if solved.residual == INFINITY or stopped(&watch, 100 * n):
+                if solved.residual == INFINITY or stopped(&interrupt, 100 * n):
                     break
         fill(x, self.m.length, 0)
-        raise_if_stopped(&watch)
+        raise_if_stopped(&interrupt)
         return None if solved.residual == INFINITY else np.asarray(levels)
 
-    def shape(self, double[:, ::1] potential not None, double[:, ::1] gain not None, bint paid):
+    def shape_rewards(self, double[:, ::1] potential not None, double[:, ::1] gain not None, bint paid):
         """Shape the rewards by a potential (n + 1, 2) and a gain (n, 2), both double-double.
 
         Returns each action's shaped reward less the likeliest's, its error, each state's mean,
@@ -179,15 +179,15 @@ cdef class Workspace:
         """Take the careful path. Returns the report, gradient, π, occupancy, values, advantage."""
         cdef const Model* m = self.m
         cdef Work* w = &self.w
-        cdef Watch watch
-        start_watch(&watch)
+        cdef Interrupt interrupt
+        start_listening(&interrupt)
         w.advantage = self.advantage
         with nogil:
             w.report[<int>STATUS] = 0
-            w.report[<int>STATUS] = <int>evaluate_carefully(m, w, wanted, &watch)
+            w.report[<int>STATUS] = <int>evaluate_carefully(m, w, wanted, &interrupt)
         free(w.careful)
         w.careful, w.discount = NULL, -1
-        raise_if_stopped(&watch)
+        raise_if_stopped(&interrupt)
         return (
             self.array_of(w.report, (<int>FIELDS,)),
             self.array_of(w.gradient, (m.policy.size,)),
@@ -202,13 +202,13 @@ cdef class Workspace:
         cdef const Model* m = self.m
         cdef bint advantages = table.ndim == 3
         cdef double* out = <double*>data(table)
-        cdef Watch watch
-        start_watch(&watch)
+        cdef Interrupt interrupt
+        start_listening(&interrupt)
         with nogil:
             if advantages:
-                evaluate_horizon_precisely(m, &self.w, GRADIENT, out, &watch)
+                evaluate_horizon_precisely(m, &self.w, GRADIENT, out, &interrupt)
             else:
                 self.w.history = out
-                evaluate_horizon(m, &self.w, <double>EPS, GRADIENT, &watch)
+                evaluate_horizon(m, &self.w, <double>EPS, GRADIENT, &interrupt)
                 self.w.history = NULL
-        raise_if_stopped(&watch)
+        raise_if_stopped(&interrupt)

@@ -1,1 +1,1 @@
-"""Exact quantities by linear solves: the objective, its derivatives, and the optimum."""
+"""Exact quantities: the objective, its derivatives, and the optimum."""

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastpg.arguments import BoolArray, FloatArray, as_instance, as_number, sums_by
+from fastpg.arguments import as_instance, as_number
+from fastpg.arrays import BoolArray, FloatArray, sums_by
 from fastpg.errors import ModelError, warn_of_accuracy
 from fastpg.exact.evaluation import Evaluation
-from fastpg.exact.scores import centred, score_matrix
-from fastpg.exact.timeline import Timeline
 from fastpg.model.policies import PolicyTable, entropy_rewards
+from fastpg.model.scores import centred, score_matrix
+from fastpg.solvers.timeline import Timeline
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -34,7 +35,7 @@ def as_evaluation(evaluation: object, *, one_class: str = "") -> Evaluation:
     evaluation = as_instance("evaluation", evaluation, Evaluation, "a result of problem.evaluate")
     if evaluation._batch:
         raise ModelError("evaluation is of a batch, and this call takes that of one theta.")
-    classes = evaluation.problem._methods.layout.classes
+    classes = evaluation.problem._solvers.compiled.class_count
     if one_class and classes > 1:
         raise ModelError(
             f"{one_class} needs one recurrent class, but this model can reach {classes}: the "
@@ -57,9 +58,11 @@ def _symmetric(
 
 def cell_mass(evaluation: Evaluation) -> FloatArray:
     """Σ_s d(s)·Pr(o|s)·π(a|o)."""
-    sight = evaluation.problem.mdp._sight
+    observation_matrix = evaluation.problem.mdp._sight
     seen = sums_by(
-        sight.column, sight.value * np.repeat(evaluation.occupancy, sight.lengths), sight.width
+        observation_matrix.column,
+        observation_matrix.value * np.repeat(evaluation.occupancy, observation_matrix.lengths),
+        observation_matrix.width,
     )
     return seen[:, None] * evaluation.probabilities
 
@@ -79,55 +82,53 @@ class _Hessian:
     """Differentiates Σ_t d_t·π·advantage_t along a change of the logits."""
 
     def __init__(self, evaluation: Evaluation) -> None:
-        self.dynamics = dynamics = evaluation._dynamics
-        self.timeline = timeline = Timeline(dynamics)
-        self.layout, chain = dynamics.layout, dynamics.chain
-        self.pi = dynamics.pi[timeline.seen]
-        bonus = entropy_rewards(self.layout.table, evaluation.theta, self.layout.entropy)
-        if self.layout.horizon:
-            advantage = np.empty((timeline.steps, chain.n, chain.actions))
-            dynamics.space().sweep(advantage)
-            self.d = timeline.forward(chain.start, self.layout.gamma)
+        self.system = system = evaluation._system
+        self.timeline = timeline = Timeline(system)
+        self.compiled, model = system.compiled, system.model
+        self.pi = system.pi[timeline.seen]
+        bonus = entropy_rewards(self.compiled.table, evaluation.theta, self.compiled.entropy)
+        if self.compiled.horizon:
+            advantage = np.empty((timeline.steps, model.n, model.actions))
+            system.space().sweep(advantage)
+            self.d = timeline.forward(model.start, self.compiled.gamma)
         else:
             advantage, self.d = _without_entropy(evaluation)[None], evaluation._solution.occupancy
         self.advantage = centred(self.pi, advantage[:, timeline.state] + bonus[timeline.seen])
-        if self.layout.recurrent is not None and not dynamics.recurrent.all():
+        if self.compiled.recurrent is not None and not system.recurrent.all():
             # A transient state's choice matters only through the gain that it leads to.
-            self.transient = ~dynamics.recurrent
-            self.visits = (dynamics.deviation(chain.start, True) * self.transient)[None]
-            gain = dynamics.limit(
-                timeline.mean(chain.reward[timeline.state] + bonus[timeline.seen])
-            )
-            self.prospect = centred(self.pi, dynamics.ahead(gain)[None, timeline.state])
+            self.transient = ~system.recurrent
+            self.visits = (system.deviation(model.start, True) * self.transient)[None]
+            gain = system.limit(timeline.mean(model.reward[timeline.state] + bonus[timeline.seen]))
+            self.prospect = centred(self.pi, system.ahead(gain)[None, timeline.state])
             self.prospect *= self.transient[timeline.state, None]
 
     def __call__(self, logits: FloatArray) -> FloatArray:
-        dynamics, timeline, gamma = self.dynamics, self.timeline, self.layout.gamma
+        system, timeline, gamma = self.system, self.timeline, self.compiled.gamma
         score = centred(self.pi, logits[timeline.seen])
         choice = timeline.by_state(timeline.chance * score)
         source = timeline.mean(score * self.advantage)
         moved = timeline.arrivals(self.d[:, :, None] * choice)
         total: Any = 0.0
-        if not self.layout.classes:
+        if not self.compiled.class_count:
             # Where nothing ends, a constant in v changes nothing and d keeps its sum. Near γ = 1
             # rounding would swamp both.
-            fixed = not (self.layout.horizon or dynamics.chain.ends)
+            fixed = not (self.compiled.horizon or system.model.ends)
             share = self.d / self.d.sum() if fixed else 0
             v = timeline.later(timeline.backward(source - np.sum(share * source), gamma))
             d = timeline.forward(0, gamma, gamma * moved)
             d = d - share * d.sum()
         else:
-            v, d = dynamics.deviation(source[0])[None], dynamics.deviation(moved[0], True)[None]
-            if not dynamics.recurrent.all():
+            v, d = system.deviation(source[0])[None], system.deviation(moved[0], True)[None]
+            if not system.recurrent.all():
                 moved = timeline.arrivals(self.visits[:, :, None] * choice)[0]
-                d += dynamics.limit(moved, True)
-                visits = dynamics.deviation(moved, True) * self.transient
-                gain = dynamics.limit(source[0]) + dynamics.deviation(
+                d += system.limit(moved, True)
+                visits = system.deviation(moved, True) * self.transient
+                gain = system.limit(source[0]) + system.deviation(
                     timeline.mean(score * self.prospect)[0]
                 )
-                q = dynamics.ahead(gain)[None, timeline.state]
+                q = system.ahead(gain)[None, timeline.state]
                 total = self._terms(score, self.visits, visits[None], self.prospect, q)
-        q = gamma * timeline.ahead(v)[:, timeline.state] - self.layout.entropy * score
+        q = gamma * timeline.ahead(v)[:, timeline.state] - self.compiled.entropy * score
         return timeline.by_observation(total + self._terms(score, self.d, d, self.advantage, q))
 
     def _terms(
@@ -146,22 +147,22 @@ class _Hessian:
 
 def _without_entropy(evaluation: Evaluation) -> FloatArray:
     """The advantage (n, A), averaged over time, less the entropy that the step itself pays."""
-    layout = evaluation.problem._methods.layout
+    compiled = evaluation.problem._solvers.compiled
     advantage = evaluation._solution.advantage[0]
-    if not layout.entropy:
+    if not compiled.entropy:
         return advantage
-    bonus = entropy_rewards(layout.table, evaluation.theta, layout.entropy)
-    return advantage - layout.chain.sight.csr @ bonus
+    bonus = entropy_rewards(compiled.table, evaluation.theta, compiled.entropy)
+    return advantage - compiled.model.observation_matrix.csr @ bonus
 
 
 def observed_advantage(evaluation: Evaluation) -> tuple[FloatArray, BoolArray]:
     """E[advantage | o, a] under the occupancy, and where (o, a) can occur; it is 0 elsewhere."""
-    layout = evaluation.problem._methods.layout
-    chain, table, d = layout.chain, layout.table, evaluation._solution.occupancy[0]
-    if layout.gamma and not layout.horizon and chain.start.any():
+    compiled = evaluation.problem._solvers.compiled
+    model, table, d = compiled.model, compiled.table, evaluation._solution.occupancy[0]
+    if compiled.gamma and not compiled.horizon and model.start.any():
         d = np.maximum(d, 1e-290)  # every state of the chain is visited, even if that underflows
-    state, seen = chain.sight.row_of_entries(), chain.sight.column
-    weight = chain.sight.value * d[state]
+    state, seen = model.observation_matrix.row_of_entries(), model.observation_matrix.column
+    weight = model.observation_matrix.value * d[state]
     total = sums_by(seen, weight, table.observations)
     mean = np.zeros(table.mask.shape)
     np.add.at(
@@ -169,7 +170,7 @@ def observed_advantage(evaluation: Evaluation) -> tuple[FloatArray, BoolArray]:
         seen,
         (weight / np.where(total, total, 1)[seen])[:, None] * _without_entropy(evaluation)[state],
     )
-    mean += entropy_rewards(table, evaluation.theta, layout.entropy) * (total > 0)[:, None]
+    mean += entropy_rewards(table, evaluation.theta, compiled.entropy) * (total > 0)[:, None]
     return centred(evaluation.probabilities, mean) * table.mask, table.mask & (total > 0)[:, None]
 
 

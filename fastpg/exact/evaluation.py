@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, require_memory
+from fastpg.arrays import FloatArray
 from fastpg.errors import UnderflowError
-from fastpg.exact.dynamics import Dynamics
-from fastpg.exact.refinement import Refinement, Solution
-from fastpg.exact.solver import STATUS, Field, Status, Wanted, solve
 from fastpg.model.policies import entropy_rewards
+from fastpg.resources import require_memory
+from fastpg.solvers.ladder import STATUS, Field, Status, Wanted, solve
+from fastpg.solvers.refinement import Refinement, Solution
+from fastpg.solvers.system import PolicySystem
 
 if TYPE_CHECKING:
     from fastpg.exact.problem import Problem
@@ -36,7 +37,7 @@ class Evaluation:
         self.gradient: FloatArray = solution.gradient.reshape(theta.shape)
         self.gradient_error: Any = problem._field(theta, solution, Field.GRADIENT_ERROR)
         self.probabilities = self._shaped(solution.probabilities)
-        self.occupancy = self._shaped(problem._methods.layout.chain.expand(solution.occupancy))
+        self.occupancy = self._shaped(problem._solvers.compiled.model.expand(solution.occupancy))
 
     def _shaped(self, rows: FloatArray) -> FloatArray:
         return rows.reshape(self._batch + rows.shape[1:])
@@ -52,19 +53,19 @@ class Evaluation:
 
     @cached_property
     def v(self) -> FloatArray:
-        horizon = self.problem._methods.layout.horizon
+        horizon = self.problem._solvers.compiled.horizon
         return self._on_all_states(self._sweep(False) if horizon else self._values[0], -1)
 
     @cached_property
     def advantage(self) -> FloatArray:
-        layout = self.problem._everywhere.layout
-        chain = layout.chain
-        advantage = self._sweep(True) if layout.horizon else self._values[1]
-        if layout.entropy:
+        compiled = self.problem._everywhere.compiled
+        model = compiled.model
+        advantage = self._sweep(True) if compiled.horizon else self._values[1]
+        if compiled.entropy:
             advantage = advantage.copy()
             for row, theta in zip(advantage, self._thetas, strict=True):
                 row += self._entropy_advantage(theta)
-        return self._on_all_states(advantage * chain.available, -2)
+        return self._on_all_states(advantage * model.available, -2)
 
     @cached_property
     def q(self) -> FloatArray:
@@ -75,70 +76,75 @@ class Evaluation:
 
     def _entropy_advantage(self, theta: FloatArray) -> FloatArray:
         """What the engine's advantage lacks of E[−τ·log π(a|o) | s, a], less its mean."""
-        methods = self.problem._everywhere
-        layout, dynamics = methods.layout, Dynamics(methods, theta)
-        sight, pi = layout.chain.sight.csr, dynamics.pi
-        bonus = entropy_rewards(layout.table, theta, layout.entropy)
+        solvers = self.problem._everywhere
+        compiled, system = solvers.compiled, PolicySystem(solvers, theta)
+        observation_matrix, pi = compiled.model.observation_matrix.csr, system.pi
+        bonus = entropy_rewards(compiled.table, theta, compiled.entropy)
         given_action = np.divide(
-            sight @ (pi * bonus), dynamics.choice, out=sight @ bonus, where=dynamics.choice > 0
+            observation_matrix @ (pi * bonus),
+            system.action_probabilities,
+            out=observation_matrix @ bonus,
+            where=system.action_probabilities > 0,
         )
-        if layout.horizon:
-            return given_action - (sight @ np.sum(pi * bonus, 1))[:, None]
-        counted = 1 if layout.recurrent is None else layout.recurrent[:, None]
-        centre = (sight @ np.sum(pi * bonus, 1))[:, None]
-        return given_action - centre - counted * (sight @ bonus - centre)
+        if compiled.horizon:
+            return given_action - (observation_matrix @ np.sum(pi * bonus, 1))[:, None]
+        counted = 1 if compiled.recurrent is None else compiled.recurrent[:, None]
+        centre = (observation_matrix @ np.sum(pi * bonus, 1))[:, None]
+        return given_action - centre - counted * (observation_matrix @ bonus - centre)
 
     @cached_property
     def _values(self) -> tuple[FloatArray, FloatArray]:
         """v and the advantage of each theta, on every state that has them."""
-        own, methods = self.problem._methods, self.problem._everywhere
-        if methods.layout.recurrent is None:
+        own, solvers = self.problem._solvers, self.problem._everywhere
+        if solvers.compiled.recurrent is None:
             solution = self._solution
-            if methods is not own:
-                solution = solve(methods, self._thetas, Wanted.ADVANTAGE)
+            if solvers is not own:
+                solution = solve(solvers, self._thetas, Wanted.ADVANTAGE)
                 solution.v[solution.report[:, STATUS] >= Status.NOT_FINITE] = np.nan
                 solution.advantage[np.isnan(solution.v)] = np.nan
             v, advantage = solution.v, solution.advantage
         else:
-            chain = methods.layout.chain
-            v = np.full((len(self._thetas), chain.n), np.nan)
-            advantage = np.full((*v.shape, chain.actions), np.nan)
+            model = solvers.compiled.model
+            v = np.full((len(self._thetas), model.n), np.nan)
+            advantage = np.full((*v.shape, model.actions), np.nan)
             for i, theta in enumerate(self._thetas):
                 try:
                     with np.errstate(all="ignore"):
-                        refined = Refinement(Dynamics(methods, theta), Wanted.DETAILS).solution()
+                        refined = Refinement(
+                            PolicySystem(solvers, theta), Wanted.DETAILS
+                        ).solution()
                 except UnderflowError:
                     continue
                 v[i], advantage[i] = refined.v, refined.advantage
         # Where J depends on a state, the first solve gave its advantage all the care it needs.
-        chain, recurrent = own.layout.chain, own.layout.recurrent
-        if (methods is not own or recurrent is not None) and chain.start.any():
+        model, recurrent = own.compiled.model, own.compiled.recurrent
+        if (solvers is not own or recurrent is not None) and model.start.any():
             among = slice(None) if recurrent is None else recurrent
-            places = np.searchsorted(methods.layout.chain.states, chain.states[among])
+            places = np.searchsorted(solvers.compiled.model.states, model.states[among])
             advantage[:, places] = self._solution.advantage[:, among]
             if recurrent is None:
                 v[:, places] = self._solution.v
         return v, advantage
 
     def _sweep(self, advantages: bool) -> FloatArray:
-        methods = self.problem._everywhere
-        horizon, mdp = methods.layout.horizon, self.problem.mdp
+        solvers = self.problem._everywhere
+        horizon, mdp = solvers.compiled.horizon, self.problem.mdp
         size = len(self._thetas) * horizon * mdp.n_states * (mdp.n_actions if advantages else 1)
         require_memory(24 * size, f"The values at each of {horizon:,} steps")
-        shape = (horizon, methods.layout.chain.n, mdp.n_actions)[: 2 + advantages]
+        shape = (horizon, solvers.compiled.model.n, mdp.n_actions)[: 2 + advantages]
         tables = np.empty((len(self._thetas), *shape))
         for table, theta in zip(tables, self._thetas, strict=True):
-            dynamics = Dynamics(methods, theta)
-            dynamics.space().sweep(table)
+            system = PolicySystem(solvers, theta)
+            system.space().sweep(table)
         return tables
 
     def _on_all_states(self, table: FloatArray, axis: int) -> FloatArray:
-        return self._shaped(self.problem._everywhere.layout.chain.expand_values(table, axis))
+        return self._shaped(self.problem._everywhere.compiled.model.expand_values(table, axis))
 
     @cached_property
-    def _dynamics(self) -> Dynamics:
+    def _system(self) -> PolicySystem:
         """The policy's linear algebra, with this evaluation's factors if they are still held."""
-        return Dynamics(self.problem._methods, self.theta)
+        return PolicySystem(self.problem._solvers, self.theta)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_dynamics"}

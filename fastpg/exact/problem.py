@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import FloatArray, Immutable, as_instance, as_number
-from fastpg.exact.engines import Methods
+from fastpg.arguments import as_instance, as_number
+from fastpg.arrays import FloatArray, Immutable
 from fastpg.exact.evaluation import Evaluation
-from fastpg.exact.layout import Layout
-from fastpg.exact.refinement import Solution
-from fastpg.exact.solver import STATUS, Field, Status, Wanted, answer_for, solve
-from fastpg.model.chain import Chain, gradient_chain, reachable_chain, valued_chain
 from fastpg.model.criteria import Criterion, as_criterion
 from fastpg.model.mdp import MDP
 from fastpg.model.policies import Policy, PolicyTable, TabularSoftmax, as_policy
+from fastpg.model.restricted import RestrictedMDP, part_that_counts, reachable_part, valued_part
+from fastpg.solvers.choice import SolverChoice
+from fastpg.solvers.compiled import CompiledProblem
+from fastpg.solvers.ladder import STATUS, Field, Status, Wanted, raise_or_warn, solve
+from fastpg.solvers.refinement import Solution
 
 
 class Problem(Immutable):
@@ -34,8 +35,8 @@ class Problem(Immutable):
     theta_shape: tuple[int, ...]
 
     _table: PolicyTable
-    _reachable: Chain
-    _methods: Methods
+    _reachable: RestrictedMDP
+    _solvers: SolverChoice
 
     def __init__(
         self,
@@ -54,29 +55,29 @@ class Problem(Immutable):
             entropy=as_number("entropy", entropy, 0, 1e150),
             theta_shape=table.shape,
             _table=table,
-            _reachable=reachable_chain(mdp, criterion),
+            _reachable=reachable_part(mdp, criterion),
         )
-        vars(self).update(_methods=self._methods_on(gradient_chain(self._reachable, criterion)))
+        vars(self).update(_solvers=self._solvers_on(part_that_counts(self._reachable, criterion)))
 
-    def _methods_on(self, chain: Chain) -> Methods:
-        return Methods(Layout(chain, self.criterion, self._table, self.entropy))
+    def _solvers_on(self, model: RestrictedMDP) -> SolverChoice:
+        return SolverChoice(CompiledProblem(model, self.criterion, self._table, self.entropy))
 
     @cached_property
-    def _everywhere(self) -> Methods:
+    def _everywhere(self) -> SolverChoice:
         """Solvers for all the states that have a value, whether or not J depends on them."""
-        chain = self._methods.layout.chain
-        if (chain.mask(np.ones(chain.n, bool)) | self.mdp.terminal).all():
-            return self._methods
-        return self._methods_on(valued_chain(self.mdp, self.criterion))
+        model = self._solvers.compiled.model
+        if (model.mask(np.ones(model.n, bool)) | self.mdp.terminal).all():
+            return self._solvers
+        return self._solvers_on(valued_part(self.mdp, self.criterion))
 
     def _solve(self, theta: ArrayLike, wanted: Wanted) -> tuple[FloatArray, Solution]:
         theta = self._table.read(theta, batch=True)
-        solution = solve(self._methods, theta.reshape(-1, self._table.size), wanted)
+        solution = solve(self._solvers, theta.reshape(-1, self._table.size), wanted)
         status = solution.report[:, STATUS]
         if status.any():
             if wanted == Wanted.OBJECTIVE_ONLY:  # the gradient's digits are nobody's concern
                 status[status < Status.NOT_FINITE] = 0
-            answer_for(solution.report, theta, self._methods.layout)
+            raise_or_warn(solution.report, theta, self._solvers.compiled)
         return theta, solution
 
     def _field(self, theta: FloatArray, solution: Solution, field: Field) -> Any:
@@ -87,14 +88,14 @@ class Problem(Immutable):
 
     def objective(self, theta: ArrayLike) -> Any:
         """J(theta)."""
-        result = self._methods.current.engine.quickly(theta, False)
+        result = self._solvers.current.engine.evaluate_small(theta, False)
         if result is not None:
             return result[0]
         return self._field(*self._solve(theta, Wanted.OBJECTIVE_ONLY), Field.OBJECTIVE)
 
     def value_and_grad(self, theta: ArrayLike) -> tuple[Any, FloatArray]:
         """J(theta) and ∇J(theta), to ten digits or with an `AccuracyWarning`."""
-        result = self._methods.current.engine.quickly(theta, True)
+        result = self._solvers.current.engine.evaluate_small(theta, True)
         if result is not None:
             return result
         theta, solution = self._solve(theta, Wanted.GRADIENT)

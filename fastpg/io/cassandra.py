@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, shown
+from fastpg.arguments import shown
+from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError
 from fastpg.io.entries import ANY, Entries
 

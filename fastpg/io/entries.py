@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fastpg.arguments import BoolArray, FloatArray, IntArray
+from fastpg.arrays import BoolArray, FloatArray, IntArray
 
 ANY = -1
 

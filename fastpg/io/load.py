@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from fastpg.arguments import FloatArray, IntArray, require_memory, shown
+from fastpg.arguments import shown
+from fastpg.arrays import FloatArray, IntArray
 from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
 from fastpg.io.cassandra import Parser
@@ -15,6 +16,7 @@ from fastpg.model.criteria import Criterion, Discounted, as_criterion
 from fastpg.model.mdp import MDP
 from fastpg.model.sparse import Sparse
 from fastpg.model.validation import check_rewards, distributions
+from fastpg.resources import require_memory
 
 MOST_ENTRIES = 10**8
 
@@ -92,7 +94,7 @@ def _model(file: Parser, episodic: bool) -> MDP:
     state, action = np.divmod(moves.row_of_entries(), A)
     states: Any = names["states"]
     if "observations" not in names:
-        rewards, sight = _rewards(file, action, state, moves.column, 0 * state), None
+        rewards, observation_matrix = _rewards(file, action, state, moves.column, 0 * state), None
         origin = np.arange(S)
     else:
         seen = _distributions(file, "o")
@@ -105,7 +107,7 @@ def _model(file: Parser, episodic: bool) -> MDP:
         if (rewards == rewards[first[move]]).all() and all(
             (x != by_action[0]).nnz == 0 for x in by_action[1:]
         ):
-            rewards, sight, origin = rewards[first[:-1]], by_action[0], np.arange(S)
+            rewards, observation_matrix, origin = rewards[first[:-1]], by_action[0], np.arange(S)
         else:
             pairs, code = np.unique(
                 seen.row_of_entries() // A * seen.width + seen.column, return_inverse=True
@@ -118,7 +120,7 @@ def _model(file: Parser, episodic: bool) -> MDP:
             _check_size(file, joint.lengths[rows].sum(), "T over pairs (state, observation)")
             moves, rewards = joint.taken(rows), rewards[joint.entries_of(rows)[1]]
             start = start[origin] * np.bincount(code, seen.value) / A
-            sight = Sparse.one_hot(observation, seen.width).csr
+            observation_matrix = Sparse.one_hot(observation, seen.width).csr
             states = tuple(
                 (states[s], names["observations"][o])
                 for s, o in zip(origin.tolist(), observation.tolist(), strict=True)
@@ -130,5 +132,5 @@ def _model(file: Parser, episodic: bool) -> MDP:
         > 0
     )
     paid = scipy.sparse.csr_array(moves.with_values(rewards).csr)
-    mdp = MDP(moves.csr, paid, start, terminal=~active & episodic, observations=sight)
+    mdp = MDP(moves.csr, paid, start, terminal=~active & episodic, observations=observation_matrix)
     return mdp._label(states, names["actions"], names.get("observations", states))

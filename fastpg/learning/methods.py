@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import FloatArray, as_count, as_finite, as_number, frozen, shown
+from fastpg.arguments import as_count, as_finite, as_number, shown
+from fastpg.arrays import FloatArray, frozen
 from fastpg.errors import ModelError
 from fastpg.model.sparse import is_sparse
 from fastpg.sampling.estimators import Estimator, RewardToGo, as_estimator

@@ -8,23 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import (
-    FloatArray,
-    IntArray,
-    as_count,
-    as_generator,
-    as_indices,
-    as_instance,
-    as_number,
-    as_workers,
-    cpu_count,
-    require_memory,
-)
+from fastpg.arguments import as_count, as_generator, as_indices, as_instance, as_number, as_workers
+from fastpg.arrays import FloatArray, IntArray
 from fastpg.errors import ModelError, UnderflowError
 from fastpg.exact.problem import Problem, as_problem
 from fastpg.learning.methods import Method, step_sizes
 from fastpg.learning.runs import GROUP, SATURATED, Runs, check_finite, diverged, runs_for
-from fastpg.parallel import in_order, shares
+from fastpg.resources import cpu_count, in_order, require_memory, shares
 from fastpg.sampling.monte_carlo import seeds_for
 
 
@@ -126,7 +116,7 @@ def optimize(
 def _record_steps(runs: Runs, steps: int) -> IntArray:
     count = 1000
     if not runs.records_freely:  # a small share of the work, or a few milliseconds
-        cost = runs.problem._methods.current.cost
+        cost = runs.problem._solvers.current.cost
         count = int(min(count, max(0.2 * steps * runs.step_cost / cost, min(2e7 / cost, 20), 1)))
     return np.arange(0, steps, max(1, -(-steps // count)))
 

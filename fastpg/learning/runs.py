@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastpg._kernels import sampling
-from fastpg.arguments import FloatArray, IntArray, require_memory
+from fastpg.arrays import FloatArray, IntArray
 from fastpg.errors import ModelError, UnderflowError
 from fastpg.exact.curvature import natural_gradient
 from fastpg.exact.evaluation import Evaluation
 from fastpg.exact.problem import Problem
-from fastpg.exact.solver import STATUS, Field, Status, Wanted, answer_for
 from fastpg.learning.methods import (
     GradientAscent,
     Method,
@@ -22,11 +21,13 @@ from fastpg.learning.methods import (
     step_sizes,
 )
 from fastpg.model.sparse import Sparse, is_sparse
+from fastpg.moments.rule import Rule
+from fastpg.moments.setting import OnModel
+from fastpg.resources import require_memory
 from fastpg.sampling.estimators import ActionValue
 from fastpg.sampling.monte_carlo import estimate
-from fastpg.sampling.pace import NO_LIMIT, pace_of
-from fastpg.sampling.rule import Rule
-from fastpg.sampling.setting import OnModel
+from fastpg.sampling.plan import NO_LIMIT, plan_episodes
+from fastpg.solvers.ladder import STATUS, Field, Status, Wanted, raise_or_warn
 
 GROUP = 4  # runs that share lanes or a seed, and so are never parted
 LONGEST_UPDATE = 2**25
@@ -78,7 +79,7 @@ class ExactRuns(Runs):
     records_freely = True
 
     def prepare(self) -> None:
-        self.solver = self.problem._methods.current
+        self.solver = self.problem._solvers.current
         self.step_cost, self.worst = self.solver.cost, np.zeros((1, Field.FIELDS))
 
     def advance(self, first: int, last: int, record_at: IntArray, threads: int) -> FloatArray:
@@ -96,7 +97,7 @@ class ExactRuns(Runs):
             raise diverged(first + taken[run], SATURATED)
         if reports[run, STATUS] > self.worst[0, STATUS]:  # warn once
             self.worst = reports[run, None]
-            answer_for(self.worst, thetas, self.problem._methods.layout)
+            raise_or_warn(self.worst, thetas, self.problem._solvers.compiled)
         self.thetas[going] = thetas
         self.stopped_at[going] = np.where(taken < last - first, first + taken, -1)
         return objectives
@@ -106,7 +107,7 @@ class SteppedRuns(Runs):
     """A loop in Python, for steps that each need solves which the engine does not chain."""
 
     def prepare(self) -> None:
-        self.step_cost = self.problem._methods.current.cost + 1e6
+        self.step_cost = self.problem._solvers.current.cost + 1e6
         self.records_freely = not isinstance(self.method, Reinforce)
         self.generators = [np.random.default_rng(seed) for seed in self.seeds]
 
@@ -143,7 +144,9 @@ class SteppedRuns(Runs):
             objective, direction = problem.value_and_grad(theta)
             slope = np.abs(direction).max()
         if isinstance(method, Reinforce):
-            amount = {"steps" if problem._methods.layout.classes else "episodes": method.episodes}
+            amount = {
+                "steps" if problem._solvers.compiled.class_count else "episodes": method.episodes
+            }
             rng = self.generators[run]
             direction = estimate(
                 problem, theta, method.estimator, rng=rng, workers=threads, **amount
@@ -155,9 +158,9 @@ class SampledRuns(Runs):
     """The loop is in the learner, and J is found afterwards for its snapshots, as one batch."""
 
     def open(self, limit: int) -> None:
-        layout, size = self.problem._methods.layout, self.thetas.shape[1]
+        compiled, size = self.problem._solvers.compiled, self.thetas.shape[1]
         self.learner = sampling.Learner(
-            self.problem._reachable, layout.table, limit, layout.gamma, layout.entropy
+            self.problem._reachable, compiled.table, limit, compiled.gamma, compiled.entropy
         )
         self.padded = _padded(self.thetas)
         self.current = self.padded[:, :size]
@@ -193,19 +196,19 @@ class ReinforceRuns(SampledRuns):
         if self.rule.coupling == 2 and episodes < 2:
             raise ModelError('The "leave_one_out" baseline needs episodes ≥ 2.')
         # The same for any starting theta, so that how runs are shared out changes nothing.
-        pace = pace_of(
+        plan = plan_episodes(
             OnModel(self.problem, np.zeros(self.problem.theta_shape)), self.rule, episodes, None
         )
-        self.most = max(LONGEST_UPDATE, min(int(8 * pace.steps), pace.most))
-        require_memory(100 * episodes + 40 * pace.steps, f"An update from {episodes:,} episodes")
-        self.lazily = setting.table.cost > 200 * pace.steps
-        self.step_cost = 60 * pace.steps + min(setting.table.cost, 200 * pace.steps)
+        self.most = max(LONGEST_UPDATE, min(int(8 * plan.steps), plan.most))
+        require_memory(100 * episodes + 40 * plan.steps, f"An update from {episodes:,} episodes")
+        self.lazily = setting.table.cost > 200 * plan.steps
+        self.step_cost = 60 * plan.steps + min(setting.table.cost, 200 * plan.steps)
         apart = episodes > 1 or self.rule.coupling or self.rule.by_cell is not None
         self.group = 1 if apart or setting.table.mask.size > 1e6 else GROUP
         if self.method.estimator._needs_model:
-            self.step_cost += 2 * self.problem._methods.current.cost + 2e4
+            self.step_cost += 2 * self.problem._solvers.current.cost + 2e4
         self.seeds = self.seeds[:: self.group].copy()
-        self.open(pace.limit)
+        self.open(plan.limit)
 
     def learn(self, first: int, last: int, record_at: IntArray, threads: int) -> Any:
         sizes = self.sizes(first, last)
@@ -239,14 +242,14 @@ class ReinforceRuns(SampledRuns):
     def _values(self) -> FloatArray:
         """v as (times, runs·states)."""
         thetas = self.shaped(self.current)
-        if self.problem._methods.layout.horizon:
+        if self.problem._solvers.compiled.horizon:
             return np.hstack([OnModel(self.problem, theta).values("value") for theta in thetas])
         return self.problem._solve(thetas, Wanted.ADVANTAGE)[1].v.reshape(1, -1)
 
 
 class ActorCriticRuns(SampledRuns):
     def prepare(self) -> None:
-        layout, states = self.problem._methods.layout, self.problem._reachable.states
+        compiled, states = self.problem._solvers.compiled, self.problem._reachable.states
         features, S = self.method.features, self.problem.mdp.n_states
         if features is None:
             self.features: Any = None
@@ -265,16 +268,18 @@ class ActorCriticRuns(SampledRuns):
         self.critics = _padded(np.zeros((len(self.thetas), width)))
         self.memories = np.tile([0.0, -1.0, 0.0], (len(self.thetas), 1))
         self.step_cost = (
-            300 + layout.table.cost / layout.table.observations + 3 * width * (features is not None)
+            300
+            + compiled.table.cost / compiled.table.observations
+            + 3 * width * (features is not None)
         )
-        self.open(layout.horizon or NO_LIMIT)
+        self.open(compiled.horizon or NO_LIMIT)
 
     def learn(self, first: int, last: int, record_at: IntArray, threads: int) -> Any:
         sizes = step_sizes("critic_step_size", self.method.critic_step_size, first, last)
         snapshots = self.learner.actor_critic(
             self.padded, self.seeds, self.sizes(first, last), record_at, threads,
             self.features, sizes, self.critics, self.memories,
-            self.problem._methods.layout.classes > 0,
+            self.problem._solvers.compiled.class_count > 0,
         )  # fmt: skip
         if not np.abs(self.critics).max() < 1e290:
             raise diverged(last, "the critic is no longer finite, so reduce critic_step_size too")
@@ -282,7 +287,7 @@ class ActorCriticRuns(SampledRuns):
 
 
 def runs_for(problem: Problem, method: Method) -> type[Runs]:
-    layout = problem._methods.layout
+    compiled = problem._solvers.compiled
     if isinstance(method, OnlineActorCritic):
         return ActorCriticRuns
     if isinstance(method, Reinforce):
@@ -290,11 +295,11 @@ def runs_for(problem: Problem, method: Method) -> type[Runs]:
         wants_more = isinstance(estimator, ActionValue) or "optimal" in estimator._words
         return (
             SteppedRuns
-            if layout.classes or (estimator._needs_model and wants_more)
+            if compiled.class_count or (estimator._needs_model and wants_more)
             else ReinforceRuns
         )
     return (
         ExactRuns
-        if layout.careful_first and (isinstance(method, GradientAscent) or layout.tabular)
+        if compiled.careful_first and (isinstance(method, GradientAscent) or compiled.tabular)
         else SteppedRuns
     )

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import IntArray, shown
+from fastpg.arguments import shown
+from fastpg.arrays import IntArray
 from fastpg.errors import ModelError
 
 

@@ -7,20 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastpg._kernels import tables
-from fastpg.arguments import (
-    BoolArray,
-    FloatArray,
-    Immutable,
-    as_flags,
-    as_floats,
-    as_number,
-    frozen,
-    place,
-    require_memory,
-)
+from fastpg.arguments import as_flags, as_floats, as_number, place
+from fastpg.arrays import BoolArray, FloatArray, Immutable, frozen
 from fastpg.errors import ModelError
 from fastpg.model import labels, validation
 from fastpg.model.sparse import Sparse
+from fastpg.resources import require_memory
 
 
 class MDP(Immutable):
@@ -94,7 +86,7 @@ class MDP(Immutable):
         observations: Any,
     ) -> None:
         S, A = available.shape
-        sight = validation.observation_rows(observations, terminal, A)
+        observation_matrix = validation.observation_rows(observations, terminal, A)
         if by_outcome:
             mean, low = tables.row_means(outcomes.start, outcomes.value, paid)
         else:
@@ -102,10 +94,10 @@ class MDP(Immutable):
         vars(self).update(
             n_states=S,
             n_actions=A,
-            n_observations=sight.width,
+            n_observations=observation_matrix.width,
             states=range(S),
             actions=range(A),
-            observations=range(sight.width),
+            observations=range(observation_matrix.width),
             start=frozen(validation.start_distribution(start, terminal)),
             terminal=frozen(terminal),
             available=frozen(available),
@@ -114,9 +106,9 @@ class MDP(Immutable):
             _outcomes=outcomes,
             _outcome_reward=paid if by_outcome else None,
             _done=done,
-            _sight=sight,
+            _sight=observation_matrix,
             _sees_states=observations is None,
-            _mask=validation.mask_by_observation(sight, available, terminal),
+            _mask=validation.mask_by_observation(observation_matrix, available, terminal),
         )
 
     @classmethod

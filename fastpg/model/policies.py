@@ -6,19 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastpg.arguments import (
-    BoolArray,
-    FloatArray,
-    Immutable,
-    as_finite,
-    as_floats,
-    frozen,
-    place,
-    require_memory,
-    shown,
-)
+from fastpg.arguments import as_finite, as_floats, place, shown
+from fastpg.arrays import BoolArray, FloatArray, Immutable, frozen
 from fastpg.errors import ModelError
 from fastpg.model.sparse import Sparse, is_sparse
+from fastpg.resources import require_memory
 
 
 @dataclass(frozen=True)
@@ -79,7 +71,7 @@ class PolicyTable:
         self.row_size, self.row_norm, self.column_norm = None, 1.0, 1.0
         self.cost = 8 * O * A
         if isinstance(policy, LinearSoftmax):
-            self.features = _centred(policy._features, mask)
+            self.features = _without_offsets(policy._features, mask)
             sizes = abs(self.matrix)
             self.shape, self.cost = sizes.shape[1:], self.cost + 2 * sizes.size
             self.row_norm, self.column_norm = sizes.sum(1).max(), sizes.sum(0).max()
@@ -129,7 +121,7 @@ class PolicyTable:
             )
 
 
-def _centred(features: FloatArray | Sparse, mask: BoolArray) -> FloatArray | Sparse:
+def _without_offsets(features: FloatArray | Sparse, mask: BoolArray) -> FloatArray | Sparse:
     """The features as (O·A, K), less any offset that an observation's actions share.
 
     The softmax ignores such an offset, but it would cost digits. It is taken out where all the

@@ -8,8 +8,10 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from fastpg._kernels import tables
-from fastpg.arguments import BoolArray, FloatArray, IntArray, as_floats, require_memory
+from fastpg.arguments import as_floats
+from fastpg.arrays import BoolArray, FloatArray, IntArray
 from fastpg.errors import ModelError
+from fastpg.resources import require_memory
 
 MOST_ROWS = 2**31 - 8
 

@@ -6,18 +6,11 @@ from typing import Any
 import numpy as np
 
 from fastpg._kernels import tables
-from fastpg.arguments import (
-    BoolArray,
-    FloatArray,
-    as_flags,
-    as_floats,
-    as_indices,
-    as_numbers,
-    place,
-    require_memory,
-)
+from fastpg.arguments import as_flags, as_floats, as_indices, as_numbers, place
+from fastpg.arrays import BoolArray, FloatArray
 from fastpg.errors import ModelError
 from fastpg.model.sparse import MOST_ROWS, Sparse, is_sparse
+from fastpg.resources import require_memory
 
 SLACK = 1e-4
 LARGEST_REWARD = 1e150  # its square, in a variance, is still a number
@@ -210,13 +203,15 @@ def observation_rows(observations: Any, terminal: BoolArray, actions: int) -> Sp
     return rows
 
 
-def mask_by_observation(sight: Sparse, available: BoolArray, terminal: BoolArray) -> BoolArray:
+def mask_by_observation(
+    observation_matrix: Sparse, available: BoolArray, terminal: BoolArray
+) -> BoolArray:
     """The actions that are available under each observation, as (O, A)."""
-    mask = np.ones((sight.width, available.shape[1]), bool)
+    mask = np.ones((observation_matrix.width, available.shape[1]), bool)
     if available.all():
         return mask
-    state = sight.row_of_entries()
-    state, seen = state[~terminal[state]], sight.column[~terminal[state]]
+    state = observation_matrix.row_of_entries()
+    state, seen = state[~terminal[state]], observation_matrix.column[~terminal[state]]
     mask[seen] = available[state]
     clash = (mask[seen] != available[state]).any(1)
     if clash.any():

@@ -1,1 +1,1 @@
-"""Monte Carlo: trajectories, estimators, their estimates and their exact moments."""
+"""Monte Carlo: trajectories, estimators and their estimates."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, sums_by
+from fastpg.arrays import FloatArray, sums_by
 from fastpg.errors import ModelError
 from fastpg.exact.curvature import (
     CompatibleCritic,
@@ -12,10 +12,9 @@ from fastpg.exact.curvature import (
     natural_gradient,
 )
 from fastpg.exact.evaluation import Evaluation
+from fastpg.moments.rule import Rule
 from fastpg.sampling.recorded import cell_weights, check_within
-from fastpg.sampling.rule import Rule
-from fastpg.sampling.setting import as_trajectories
-from fastpg.sampling.trajectories import Trajectories
+from fastpg.sampling.trajectories import Trajectories, as_trajectories
 
 
 def compatible_critic(
@@ -28,12 +27,12 @@ def compatible_critic(
     evaluation = as_evaluation(evaluation, one_class="compatible_critic")
     if trajectories is None:
         return critic_with(evaluation, natural_gradient(evaluation))
-    episodes, layout = as_trajectories(trajectories), evaluation.problem._methods.layout
-    table, gamma = layout.table, layout.gamma
+    episodes, compiled = as_trajectories(trajectories), evaluation.problem._solvers.compiled
+    table, gamma = compiled.table, compiled.gamma
     check_within(table, episodes)
     cells, size = episodes.observations * table.actions + episodes.actions, table.mask.size
     mass = sums_by(cells, episodes._discounts(gamma), size).reshape(table.mask.shape)
-    if layout.classes:
+    if compiled.class_count:
         sums = sums_by(cells, _differential_returns(evaluation, episodes), size)
     else:
         sums = cell_weights(Rule(gamma, gamma, gamma), table.actions, size, episodes, cells)

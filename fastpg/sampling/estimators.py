@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import FloatArray, as_flag, as_floats, as_instance, as_number, frozen, shown
+from fastpg.arguments import as_flag, as_floats, as_instance, as_number, shown
+from fastpg.arrays import FloatArray, frozen
 from fastpg.errors import ModelError
 from fastpg.exact.curvature import CompatibleCritic
 from fastpg.model.policies import Policy
-from fastpg.sampling.baseline import best_baseline
-from fastpg.sampling.recorded import policy_for, recorded_sums
-from fastpg.sampling.rule import COUPLINGS, Rule
-from fastpg.sampling.setting import OnModel, OnRecordings, as_trajectories
-from fastpg.sampling.trajectories import Trajectories
+from fastpg.moments.baseline import best_baseline
+from fastpg.moments.rule import COUPLINGS, Rule
+from fastpg.moments.setting import OnModel
+from fastpg.sampling.recorded import OnRecordings, policy_for, recorded_sums
+from fastpg.sampling.trajectories import Trajectories, as_trajectories
 
 Setting: TypeAlias = OnModel | OnRecordings
 BASELINES = ("value", "optimal", *COUPLINGS)

@@ -14,23 +14,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastpg._kernels import sampling
-from fastpg.arguments import (
-    FloatArray,
-    IntArray,
-    as_generator,
-    as_workers,
-    cpu_count,
-    require_memory,
-)
+from fastpg.arguments import as_generator, as_workers
+from fastpg.arrays import FloatArray, IntArray
 from fastpg.errors import ModelError, TooLargeError
 from fastpg.exact.problem import Problem
 from fastpg.model.sparse import MOST_ROWS, Sparse
-from fastpg.parallel import in_order, shares
+from fastpg.moments.rule import Rule
+from fastpg.moments.setting import OnModel
+from fastpg.resources import cpu_count, in_order, require_memory, shares
 from fastpg.sampling.estimators import Estimator, as_estimator, default_estimator
-from fastpg.sampling.pace import Pace, pace_of
+from fastpg.sampling.plan import EpisodePlan, plan_episodes
 from fastpg.sampling.recorded import recorded_sums
-from fastpg.sampling.rule import Rule
-from fastpg.sampling.setting import OnModel
 from fastpg.sampling.trajectories import Trajectories
 
 
@@ -57,30 +51,38 @@ def seeds_for(rng: np.random.Generator, count: int) -> Any:
     return rng.integers(1, 2**64, (count, 16), np.uint64)
 
 
-def _blocks(setting: OnModel, pace: Pace) -> IntArray:
+def _blocks(setting: OnModel, plan: EpisodePlan) -> IntArray:
     """Each block's first episode, and the end. A large theta makes each block cost more."""
-    count = min(pace.episodes, 128 if setting.table.cost < 1e4 else 48)
-    return np.arange(count + 1) * pace.episodes // count
+    count = min(plan.episodes, 128 if setting.table.cost < 1e4 else 48)
+    return np.arange(count + 1) * plan.episodes // count
 
 
-def _threads(pace: Pace) -> int:
-    return cpu_count() if pace.steps > 1e5 else 1
+def _threads(plan: EpisodePlan) -> int:
+    return cpu_count() if plan.steps > 1e5 else 1
 
 
 @contextmanager
-def _sampler(setting: OnModel, start: FloatArray, key: str, pace: Pace) -> Iterator[Any]:
-    chain, dynamics, A = setting.chain, setting.dynamics, setting.chain.actions
-    require_memory(70 * len(chain.outcomes.value), "The sampler's tables")
-    if max(len(chain.outcomes.value), setting.table.mask.size) > MOST_ROWS:
+def _sampler(setting: OnModel, start: FloatArray, key: str, plan: EpisodePlan) -> Iterator[Any]:
+    model, system, A = setting.model, setting.system, setting.model.actions
+    require_memory(70 * len(model.outcomes.value), "The sampler's tables")
+    if max(len(model.outcomes.value), setting.table.mask.size) > MOST_ROWS:
         raise ModelError(f"The sampler takes at most {MOST_ROWS:,} outcomes.")
     posterior = None
-    if chain.noisy:  # Pr(o | s, a), up to a factor
-        rows = chain.sight.taken(np.repeat(np.arange(chain.n), A))
+    if model.noisy:  # Pr(o | s, a), up to a factor
+        rows = model.observation_matrix.taken(np.repeat(np.arange(model.n), A))
         cells = rows.column * A + rows.row_of_entries() % A
-        posterior = Sparse(rows.start, cells, rows.value * dynamics.pi.ravel()[cells], 0)
-    bonus = setting.bonus if setting.layout.entropy else None
+        posterior = Sparse(rows.start, cells, rows.value * system.pi.ravel()[cells], 0)
+    bonus = setting.bonus if setting.compiled.entropy else None
     sampler = sampling.Sampler(
-        chain, setting.table, start, dynamics.pi, dynamics.choice, bonus, posterior, key, pace
+        model,
+        setting.table,
+        start,
+        system.pi,
+        system.action_probabilities,
+        bonus,
+        posterior,
+        key,
+        plan,
     )
     try:
         yield sampler
@@ -88,7 +90,7 @@ def _sampler(setting: OnModel, start: FloatArray, key: str, pace: Pace) -> Itera
         raise
     except MemoryError:
         raise TooLargeError(
-            f"Some episodes ran too long for memory (the limit is {pace.most:,} steps at once). "
+            f"Some episodes ran too long for memory (the limit is {plan.most:,} steps at once). "
             "Use a FiniteHorizon, or a theta that ends episodes sooner."
         ) from None
 
@@ -108,30 +110,30 @@ def sample(
     and shares them among independent runs from the stationary distribution.
     """
     setting = OnModel(problem, theta)
-    pace = pace_of(setting, None, episodes, steps)
-    return _trajectories(setting, pace, as_generator(rng), _threads(pace))
+    plan = plan_episodes(setting, None, episodes, steps)
+    return _trajectories(setting, plan, as_generator(rng), _threads(plan))
 
 
 def _trajectories(
-    setting: OnModel, pace: Pace, rng: np.random.Generator, threads: int
+    setting: OnModel, plan: EpisodePlan, rng: np.random.Generator, threads: int
 ) -> Trajectories:
-    chain, mdp, first = setting.chain, setting.problem.mdp, _blocks(setting, pace)
+    model, mdp, first = setting.model, setting.problem.mdp, _blocks(setting, plan)
     seeds, remedy = seeds_for(rng, len(first) - 1), "`estimate` needs no memory for its episodes."
-    least = 40 * pace.episodes + 20 * pace.steps * (not pace.ragged or pace.length < pace.limit)
-    require_memory(least, f"Keeping {pace.episodes:,} episodes", remedy)
-    with _sampler(setting, setting.start, "outcome", pace) as sampler:
-        lengths = np.full(pace.episodes, pace.limit)
-        if pace.ragged:
+    least = 40 * plan.episodes + 20 * plan.steps * (not plan.ragged or plan.length < plan.limit)
+    require_memory(least, f"Keeping {plan.episodes:,} episodes", remedy)
+    with _sampler(setting, setting.start, "outcome", plan) as sampler:
+        lengths = np.full(plan.episodes, plan.limit)
+        if plan.ragged:
             lengths = sampler.lengths(seeds, first, threads)
         place = np.concatenate([[0], np.cumsum(lengths)])
         require_memory(20 * place[-1], f"Keeping {place[-1]:,} steps", remedy)
         empty = np.argmax(mdp.start * mdp.terminal)
-        label = np.append(chain.states, empty).astype(np.int32)
+        label = np.append(model.states, empty).astype(np.int32)
         states, seen, actions, last, rewards, running = sampler.episodes(
-            seeds, first, threads, place, label, chain.arrival
+            seeds, first, threads, place, label, model.arrival
         )
-    sight = mdp._sight
-    is_certain = len(sight.column) == mdp.n_states and not chain.noisy
+    observation_matrix = mdp._sight
+    is_certain = len(observation_matrix.column) == mdp.n_states and not model.noisy
     episodes = Trajectories.__new__(Trajectories)
     episodes.__setstate__(
         {
@@ -139,8 +141,8 @@ def _trajectories(
             "actions": actions,
             "rewards": rewards,
             "lengths": lengths,
-            "truncated": running & (pace.limit != setting.layout.horizon),
-            "final_observations": sight.column[last] if is_certain else None,
+            "truncated": running & (plan.limit != setting.compiled.horizon),
+            "final_observations": observation_matrix.column[last] if is_certain else None,
             "available": mdp._mask,
             "states": states,
             "_final_states": last,
@@ -171,25 +173,25 @@ def estimate(
     setting, workers, generator = OnModel(problem, theta), as_workers(workers), as_generator(rng)
     estimator = default_estimator(setting.average) if estimator is None else as_estimator(estimator)
     rule = estimator._rule(setting)
-    pace = pace_of(setting, rule, episodes, steps)
-    first = _blocks(setting, pace)
-    threads = workers if isinstance(workers, int) else _threads(pace)
+    plan = plan_episodes(setting, rule, episodes, steps)
+    first = _blocks(setting, plan)
+    threads = workers if isinstance(workers, int) else _threads(plan)
     if rule.coupling:
-        waves = _coupled_blocks(setting, estimator, pace, generator, threads)
+        waves = _coupled_blocks(setting, estimator, plan, generator, threads)
     else:
         seeds = seeds_for(generator, len(first) - 1)
-        job = setting.start, rule, pace
+        job = setting.start, rule, plan
         if isinstance(workers, Executor):
             tasks = [
                 (problem, setting.theta, *job, seeds[a:b], first[a : b + 1])
-                for a, b in shares(len(seeds), pace.steps)
+                for a, b in shares(len(seeds), plan.steps)
             ]
             whole = np.concatenate(in_order(workers, _remote_blocks, tasks))
             waves = iter(np.split(whole, _wave_starts(setting, len(seeds))[1:]))
         else:
             waves = _sampled_blocks(setting, *job, seeds, first, threads)
 
-    mean, stderr, total = _pooled(waves, np.diff(first) * (pace.scored if setting.average else 1.0))
+    mean, stderr, total = _pooled(waves, np.diff(first) * (plan.scored if setting.average else 1.0))
     gradient, spread = (x[:-2].reshape(setting.table.shape) for x in (mean, stderr))
     return Estimate(gradient, spread, float(mean[-2]), float(stderr[-2]), total)
 
@@ -203,17 +205,17 @@ def _sampled_blocks(
     setting: OnModel,
     start: FloatArray,
     rule: Rule,
-    pace: Pace,
+    plan: EpisodePlan,
     seeds: Any,
     first: IntArray,
     threads: int,
 ) -> Iterator[FloatArray]:
     """Waves of rows: a block's sum of estimates, then its sum of returns and its steps."""
     starts = _wave_starts(setting, len(seeds))
-    with _sampler(setting, start, "state" if rule.uses_returns else "pair", pace) as sampler:
+    with _sampler(setting, start, "state" if rule.uses_returns else "pair", plan) as sampler:
         for a in starts:
             b = a + starts.step
-            yield sampler.estimate(seeds[a:b], first[a : b + 1], threads, rule, pace.scored)
+            yield sampler.estimate(seeds[a:b], first[a : b + 1], threads, rule, plan.scored)
 
 
 def _remote_blocks(
@@ -221,23 +223,27 @@ def _remote_blocks(
     theta: FloatArray,
     start: FloatArray,
     rule: Rule,
-    pace: Pace,
+    plan: EpisodePlan,
     seeds: Any,
     first: IntArray,
 ) -> FloatArray:
-    waves = _sampled_blocks(OnModel(problem, theta), start, rule, pace, seeds, first, 1)
+    waves = _sampled_blocks(OnModel(problem, theta), start, rule, plan, seeds, first, 1)
     return np.concatenate(list(waves))
 
 
 def _coupled_blocks(
-    setting: OnModel, estimator: Estimator, pace: Pace, rng: np.random.Generator, threads: int
+    setting: OnModel,
+    estimator: Estimator,
+    plan: EpisodePlan,
+    rng: np.random.Generator,
+    threads: int,
 ) -> Iterator[FloatArray]:
     """The same for a baseline that needs every episode before it can weigh any."""
-    first = _blocks(setting, pace)
+    first = _blocks(setting, plan)
     require_memory(
         24 * len(first) * setting.table.mask.size, "A baseline that couples the episodes"
     )
-    episodes = _trajectories(setting, pace, rng, threads)
+    episodes = _trajectories(setting, plan, rng, threads)
     require_memory(36 * len(episodes.actions), "A baseline that couples the episodes")
     blocks = np.repeat(np.arange(len(first) - 1), np.diff(first))
     sums = recorded_sums(estimator._rule(setting), setting.table, setting.theta, episodes, blocks)

@@ -6,11 +6,55 @@ from typing import Any
 import numpy as np
 
 from fastpg._kernels import sampling, tables
-from fastpg.arguments import FloatArray, as_floats
+from fastpg.arguments import as_floats
+from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError
 from fastpg.model.policies import LinearSoftmax, PolicyTable, as_policy, log_probabilities
-from fastpg.sampling.rule import Rule
+from fastpg.moments.rule import Rule
+from fastpg.moments.setting import check_finite_table
 from fastpg.sampling.trajectories import Trajectories
+
+
+class OnRecordings:
+    """Episodes with no model. Tables are indexed by state if the episodes have states."""
+
+    gain = 0.0
+    never_ends = False  # every recording does
+
+    def __init__(self, table: PolicyTable, trajectories: Trajectories, gamma: float) -> None:
+        self.table, self.gamma, self.average = table, gamma, trajectories._continuing
+        self.trajectories = trajectories
+        if self.average:
+            self.gain = float(trajectories.rewards.mean())
+
+    def values(self, word: str) -> Any:
+        raise ModelError(f'"{word}" needs a model. For recorded episodes, pass an array instead.')
+
+    def action_values(self) -> Any:
+        return self.values("exact")
+
+    def optimal(self, _find: object) -> Any:
+        return self.values("optimal")
+
+    def read(self, name: str, table: FloatArray, by_action: bool = False) -> FloatArray:
+        episodes = self.trajectories
+        shape = (max(episodes._n_states, 1), self.table.actions)[: 1 + by_action]
+        timed = table.ndim == len(shape) + 1
+        table = np.full(shape, table) if table.ndim == 0 else table
+        table = table if timed else table[None]
+        if (
+            table.ndim != len(shape) + 1
+            or table.shape[1] < shape[0]
+            or table.shape[2:] != shape[1:]
+            or (timed and len(table) < max(episodes.lengths.max(), 1))
+        ):
+            raise ModelError(
+                f"{name} has shape {table.shape[not timed :]}, but these episodes need at least "
+                f"{shape}, or {int(episodes.lengths.max()), *shape} with a time axis."
+            )
+        visited = np.bincount(episodes.states, minlength=table.shape[1]) > 0
+        check_finite_table(name, table[:, visited])
+        return table
 
 
 def policy_for(policy: Any, theta: Any, episodes: Trajectories) -> tuple[PolicyTable, FloatArray]:

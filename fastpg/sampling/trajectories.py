@@ -9,20 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastpg._kernels import tables
-from fastpg.arguments import (
-    BoolArray,
-    FloatArray,
-    Immutable,
-    IntArray,
-    as_finite,
-    as_flags,
-    as_indices,
-    as_number,
-    as_numbers,
-    require_memory,
-    sums_by,
-)
+from fastpg.arguments import as_finite, as_flags, as_indices, as_instance, as_number, as_numbers
+from fastpg.arrays import BoolArray, FloatArray, Immutable, IntArray, sums_by
 from fastpg.errors import ModelError
+from fastpg.resources import require_memory
 
 INDICES = 2**31 - 1
 
@@ -235,3 +225,8 @@ def _sized(name: str, array: Any, shape: tuple[int, ...]) -> Any:
     if array.shape != shape:
         raise ModelError(f"{name} has shape {array.shape}, but `lengths` calls for {shape}.")
     return array
+
+
+def as_trajectories(trajectories: object) -> Trajectories:
+    example = "Trajectories, from `sample` or `Trajectories.from_episodes`"
+    return as_instance("trajectories", trajectories, Trajectories, example)

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastpg._kernels import sampling
-from fastpg.arguments import FloatArray, require_memory
-from fastpg.exact.scores import score_matrix
-from fastpg.sampling.rule import Rule
-from fastpg.sampling.setting import OnModel
+from fastpg.arrays import FloatArray
+from fastpg.model.scores import score_matrix
+from fastpg.moments.rule import Rule
+from fastpg.moments.setting import OnModel
+from fastpg.resources import require_memory
 
 
 class Weights(NamedTuple):
@@ -38,46 +39,46 @@ class Noise(NamedTuple):
     variance: FloatArray  # of η, as (T, n, A)
 
 
-class Centred:
+class Decomposition:
     def __init__(self, setting: OnModel, rule: Rule) -> None:
         self.setting, self.rule, self.timeline = setting, rule, setting.timeline
-        timeline, chain = self.timeline, setting.chain
+        timeline, model = self.timeline, setting.model
         self.kappa = rule.gamma * rule.lam * rule.uses_returns
         self.weight = rule.gamma if rule.total else rule.score_discount
         require_memory(128 * timeline.steps * timeline.chance.size, "The exact moments")
-        shape = (timeline.steps, chain.n)
+        shape = (timeline.steps, model.n)
         baseline = np.zeros(shape) if rule.baseline is None else rule.baseline
         exact = rule.exact and not setting.average
         by_cell = setting.bonus if rule.uses_returns else rule.by_cell
         extra = 0.0 if by_cell is None else by_cell[timeline.seen]
         if rule.action_values is not None and not exact:
             potential = np.zeros(shape)
-            delta = np.broadcast_to(rule.action_values, (*shape, chain.actions))
+            delta = np.broadcast_to(rule.action_values, (*shape, model.actions))
             u = timeline.mean(delta[:, timeline.state] + extra)
         else:
             # A return is any potential plus the sum of its TD errors; the values make those small.
             whole = exact or (rule.lam == 1 and not setting.average)
             potential = setting.values("value") if whole else np.broadcast_to(baseline, shape)
-            delta = sampling.residuals(chain, rule.gamma, potential, timeline.later(potential))
+            delta = sampling.residuals(model, rule.gamma, potential, timeline.later(potential))
             delta -= rule.shift
             carry = rule.gamma if whole else self.kappa
             u = timeline.backward(timeline.mean(delta[:, timeline.state] + extra), carry)
             self._potential, self._carried = potential, carry * timeline.later(u)
             delta += timeline.ahead(self._carried)
-        self.surprise = delta[:, timeline.state] + extra - u[:, timeline.state, None]
+        self.centred_td = delta[:, timeline.state] + extra - u[:, timeline.state, None]
         # E[weight | s]
         self.level = (potential - (baseline[:1] if rule.total else baseline)) + u * (not exact)
 
     @cached_property
     def noise(self) -> Noise:
-        chain, timeline = self.setting.chain, self.timeline
-        shape = timeline.steps, len(chain.outcomes.value)
+        model, timeline = self.setting.model, self.timeline
+        shape = timeline.steps, len(model.outcomes.value)
         require_memory(40 * shape[0] * shape[1], "The exact variance")
         if not self.rule.uses_returns:
-            return Noise(np.zeros(shape), np.zeros((timeline.steps, *chain.reward.shape)))
+            return Noise(np.zeros(shape), np.zeros((timeline.steps, *model.reward.shape)))
         by_outcome, later = np.empty(shape), timeline.later(self._potential)
         variance = sampling.residuals(
-            chain, self.rule.gamma, self._potential, later, self._carried, by_outcome
+            model, self.rule.gamma, self._potential, later, self._carried, by_outcome
         )
         return Noise(by_outcome, variance)
 
@@ -90,41 +91,41 @@ class Centred:
         return by_state[:, self.timeline.state, None]
 
     def mean(self) -> FloatArray:
-        terms = (self.chosen(self.visits(self.weight)) * self.surprise).sum(0)
+        terms = (self.chosen(self.visits(self.weight)) * self.centred_td).sum(0)
         sums = self.timeline.by_observation(terms * self.timeline.chance)
         return (self.scores.T @ sums.ravel()).reshape(self.setting.table.shape)
 
     @cached_property
     def scores(self) -> Any:
-        return score_matrix(self.setting.table, self.setting.dynamics.pi)
+        return score_matrix(self.setting.table, self.setting.system.pi)
 
     @cached_property
-    def _spread(self) -> FloatArray:
+    def _weight_variance(self) -> FloatArray:
         """The variance of a weight, given its choice."""
         timeline, squared = self.timeline, self.kappa**2
         noise = self.noise.variance[:, timeline.state]
-        q = timeline.backward(timeline.mean(self.surprise**2 + noise), squared)
+        q = timeline.backward(timeline.mean(self.centred_td**2 + noise), squared)
         return noise + squared * timeline.ahead(timeline.later(q))[:, timeline.state]
 
     def weights(self) -> Weights:
         if self.rule.total:
             return self._total_weights()
-        w, surprise = self.weight, self.surprise
+        w, centred_td = self.weight, self.centred_td
         mass = self.chosen(self.visits(w * w)) * self.timeline.chance
-        expected = surprise + self.chosen(self.level)
+        expected = centred_td + self.chosen(self.level)
         return Weights(
-            mass * (expected**2 + self._spread),
+            mass * (expected**2 + self._weight_variance),
             w * mass * expected,
             w * mass,
             w * self.kappa * mass,
-            self.timeline.chance * (expected * surprise + self._spread),
+            self.timeline.chance * (expected * centred_td + self._weight_variance),
             w,
             w * self.kappa,
         )
 
     def _arriving(self, by_choice: FloatArray, by_noise: FloatArray, power: int = 1) -> FloatArray:
         """E[by_choice + by_noise·η^power] over the steps that lead into each state, as (T, n)."""
-        timeline, outcomes = self.timeline, self.setting.chain.outcomes
+        timeline, outcomes = self.timeline, self.setting.model.outcomes
         flow = timeline.arrivals(timeline.by_state(timeline.chance * by_choice))
         weights, links = timeline.by_state(timeline.chance * by_noise), outcomes.csr.T
         for row, weight, noise in zip(flow, weights, self.noise.by_outcome, strict=True):
@@ -135,20 +136,22 @@ class Centred:
     def past(self, discount: float) -> FloatArray:
         """E[discount^t·H] in each state, where H is the total return's centred past."""
         mass = self.chosen(self.visits(discount * self.weight))
-        inflow = discount * self._arriving(mass * self.surprise, mass)
+        inflow = discount * self._arriving(mass * self.centred_td, mass)
         return self.timeline.forward(self.setting.start * self.level[0], discount, inflow)
 
     def _total_weights(self) -> Weights:
         """n3, n1 and n2 are E[γ^2t], E[γ^t·H] and E[H²] in each state."""
-        timeline, gamma, surprise = self.timeline, self.weight, self.surprise
+        timeline, gamma, centred_td = self.timeline, self.weight, self.centred_td
         chance, first = timeline.chance, self.setting.start * self.level[0] ** 2
         n3, n1 = self.chosen(self.visits(gamma**2)), self.chosen(self.past(gamma))
-        inflow = self._arriving(2 * n1 * surprise + n3 * surprise**2, 2 * (n1 + n3 * surprise))
+        inflow = self._arriving(
+            2 * n1 * centred_td + n3 * centred_td**2, 2 * (n1 + n3 * centred_td)
+        )
         n2 = self.chosen(timeline.forward(first, 1.0, inflow + self._arriving(0 * n3, n3, 2)))
-        square = surprise**2 + self._spread
+        square = centred_td**2 + self._weight_variance
         return Weights(
-            chance * (n2 + 2 * n1 * surprise + n3 * square),
-            chance * 2 * gamma * (n1 + n3 * surprise),
+            chance * (n2 + 2 * n1 * centred_td + n3 * square),
+            chance * 2 * gamma * (n1 + n3 * centred_td),
             chance * 2 * gamma * n3,
             chance * gamma**2 * n3,
             chance * square,

@@ -5,31 +5,31 @@ belong to the model and not to theta.
 """
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from fastpg._kernels import tables
-from fastpg.arguments import BoolArray, FloatArray, IntArray
+from fastpg.arrays import BoolArray, FloatArray, IntArray
 from fastpg.errors import ModelError
 from fastpg.model.criteria import AverageReward, Criterion, Discounted
+from fastpg.model.graphs import distances, recurrent_classes, steps_to
 from fastpg.model.mdp import MDP
 from fastpg.model.sparse import Sparse
 
 
-class Chain:
+class RestrictedMDP:
     """A closed set of n non-terminal states, numbered afresh. Column n is the episode's end."""
 
     def __init__(self, mdp: MDP, keep: BoolArray, start: FloatArray) -> None:
         A, outcomes, done = mdp.n_actions, mdp._outcomes, mdp._done
         self.mdp, self.states, self.actions = mdp, np.flatnonzero(keep), A
-        self.outcome_reward, self.sight = mdp._outcome_reward, mdp._sight
+        self.varying_rewards, self.observation_matrix = mdp._outcome_reward, mdp._sight
         self.arrival = outcomes.column  # each outcome's next state, in the model's numbering
         if not len(self.states):
             # Every episode is empty. One state that is never visited keeps all arrays non-empty.
-            self.states, self.outcome_reward = np.flatnonzero(mdp.terminal)[:1], None
+            self.states, self.varying_rewards = np.flatnonzero(mdp.terminal)[:1], None
             outcomes, start = Sparse.one_hot(np.ones(A, int), 2), 0 * start
-            self.sight = Sparse.one_hot(np.zeros(1, int), mdp.n_observations)
+            self.observation_matrix = Sparse.one_hot(np.zeros(1, int), mdp.n_observations)
         elif not keep.all() or done is not None:
             first, entries = outcomes.entries_of((self.states[:, None] * A + np.arange(A)).ravel())
             number = np.where(keep, np.cumsum(keep) - 1, len(self.states)).astype(np.int32)
@@ -37,14 +37,14 @@ class Chain:
             column = number[self.arrival]
             if done is not None:
                 column[done[entries]] = len(self.states)
-            if self.outcome_reward is not None:
-                self.outcome_reward = self.outcome_reward[entries]
+            if self.varying_rewards is not None:
+                self.varying_rewards = self.varying_rewards[entries]
             outcomes = Sparse(first, column, outcomes.value[entries], 0)
-            self.sight = self.sight.taken(self.states)
+            self.observation_matrix = self.observation_matrix.taken(self.states)
         self.n = len(self.states)
         self.outcomes = Sparse(outcomes.start, outcomes.column, outcomes.value, self.n + 1)
         self.ends = outcomes is not mdp._outcomes and bool(outcomes.column.max() == self.n)
-        self.noisy = len(self.sight.column) > self.n
+        self.noisy = len(self.observation_matrix.column) > self.n
         self.start = start[self.states]
         self.ragged = (
             self.ends or not start[mdp.terminal].sum() == 0 < self.start.sum()
@@ -53,10 +53,10 @@ class Chain:
         self.available = (self.outcomes.lengths > 0).reshape(self.n, A)
 
     @cached_property
-    def paid(self) -> FloatArray:
+    def outcome_rewards(self) -> FloatArray:
         """Each outcome's reward."""
-        if self.outcome_reward is not None:
-            return self.outcome_reward
+        if self.varying_rewards is not None:
+            return self.varying_rewards
         return np.repeat(self.reward.ravel(), self.outcomes.lengths)
 
     @cached_property
@@ -110,75 +110,46 @@ class Chain:
         return f"state{'s' * (len(names) > 1)} {', '.join(names)}{more}"
 
 
-def distances(graph: Sparse, sources: BoolArray, group: int = 1) -> IntArray:
-    """Steps from the nearest source, or −1, where each node owns `group` rows of the graph."""
-    start = np.ascontiguousarray(graph.start[::group])
-    return tables.levels(start, graph.column, sources.view(np.uint8))
-
-
-def steps_to(graph: Sparse, targets: BoolArray) -> IntArray:
-    """Steps to the nearest target in a graph (n, n + 1), or −1. Node n is the end."""
-    back = graph.csr.tocsc()
-    return distances(Sparse(back.indptr, back.indices, back.data, 0), targets)
-
-
-def recurrent_classes(graph: Sparse) -> IntArray:
-    from scipy.sparse.csgraph import connected_components
-
-    square: Any = Sparse(
-        np.append(graph.start, graph.start[-1]), graph.column, graph.value, graph.width
-    )
-    links = square.csr.copy()
-    links.sum_duplicates()
-    count, component = connected_components(links, connection="strong")
-    closed = np.ones(count, bool)
-    closed[component[-1]] = False
-    if count > 2 or (len(graph.column) and graph.column.max() == len(graph)):
-        source = np.repeat(component[:-1], graph.lengths)
-        closed[source[source != component[graph.column]]] = False
-    return np.where(closed, np.cumsum(closed) - 1, -1)[component[:-1]]
-
-
-def reachable_chain(mdp: MDP, criterion: Criterion) -> Chain:
+def reachable_part(mdp: MDP, criterion: Criterion) -> RestrictedMDP:
     """The states that episodes can visit, checked against the criterion."""
     outcomes = mdp._outcomes
     if mdp._done is not None:
         outcomes = outcomes.filtered(~mdp._done)
     reached = distances(outcomes, mdp.start > 0, mdp.n_actions) >= 0
-    chain = Chain(mdp, reached & ~mdp.terminal, mdp.start)
-    if isinstance(criterion, AverageReward) and (chain.ends or (reached & mdp.terminal).any()):
-        leaves = (chain.outcomes.csr @ (np.arange(chain.n + 1) == chain.n)).reshape(chain.n, -1)
-        where = f"from {chain.name(leaves.any(1))}" if chain.ends else "at the start"
+    model = RestrictedMDP(mdp, reached & ~mdp.terminal, mdp.start)
+    if isinstance(criterion, AverageReward) and (model.ends or (reached & mdp.terminal).any()):
+        leaves = (model.outcomes.csr @ (np.arange(model.n + 1) == model.n)).reshape(model.n, -1)
+        where = f"from {model.name(leaves.any(1))}" if model.ends else "at the start"
         raise ModelError(
             f"AverageReward needs a task that never ends, but an episode can end {where}. "
             "Use Discounted or FiniteHorizon, or send terminal states back to the start."
         )
-    if criterion == Discounted(1) and chain.endless.any():
+    if criterion == Discounted(1) and model.endless.any():
         raise ModelError(
             "With gamma = 1 every episode must end, but none can from "
-            f"{chain.name(chain.endless)}. "
+            f"{model.name(model.endless)}. "
             "Use gamma < 1, FiniteHorizon or AverageReward, or list absorbing states in `terminal`."
         )
-    return chain
+    return model
 
 
-def gradient_chain(chain: Chain, criterion: Criterion) -> Chain:
+def part_that_counts(model: RestrictedMDP, criterion: Criterion) -> RestrictedMDP:
     """The reachable states that J depends on: a lone recurrent class forgets the way into it."""
-    if not isinstance(criterion, AverageReward) or chain.classes.max() or not chain.classes.min():
-        return chain
-    keep = chain.mask(chain.classes == 0)
-    return Chain(chain.mdp, keep, keep / keep.sum())
+    if not isinstance(criterion, AverageReward) or model.classes.max() or not model.classes.min():
+        return model
+    keep = model.mask(model.classes == 0)
+    return RestrictedMDP(model.mdp, keep, keep / keep.sum())
 
 
-def valued_chain(mdp: MDP, criterion: Criterion) -> Chain:
+def valued_part(mdp: MDP, criterion: Criterion) -> RestrictedMDP:
     """Every state whose value exists, reachable or not."""
     live = ~mdp.terminal
-    chain = Chain(mdp, live, live / max(live.sum(), 1))
+    model = RestrictedMDP(mdp, live, live / max(live.sum(), 1))
     if isinstance(criterion, AverageReward):
-        trouble = np.arange(chain.n + 1) == chain.n
+        trouble = np.arange(model.n + 1) == model.n
     elif criterion == Discounted(1):
-        trouble = np.append(chain.endless, False)
+        trouble = np.append(model.endless, False)
     else:
-        return chain
-    keep = chain.mask(steps_to(chain.successors[0], trouble)[:-1] < 0) & live
-    return chain if keep.sum() == chain.n else Chain(mdp, keep, keep / max(keep.sum(), 1))
+        return model
+    keep = model.mask(steps_to(model.successors[0], trouble)[:-1] < 0) & live
+    return model if keep.sum() == model.n else RestrictedMDP(mdp, keep, keep / max(keep.sum(), 1))

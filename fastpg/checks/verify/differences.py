@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastpg.arguments import FloatArray
+from fastpg.arrays import FloatArray
 from fastpg.exact.problem import Problem
-from fastpg.exact.solver import Field, Wanted
+from fastpg.solvers.ladder import Field, Wanted
 
 RESOLUTION = 1e-6  # a pass needs the differences' error to be this share of their size
 RANDOM_DIRECTIONS = 4
@@ -44,7 +44,7 @@ def choose_directions(
     telling = [np.sign(exact)]
     if claimed is not exact:
         telling += [np.sign(claimed - exact), np.arange(size) == np.abs(claimed - exact).argmax()]
-    count = RANDOM_DIRECTIONS if problem._methods.current.cost < 1e8 else 2
+    count = RANDOM_DIRECTIONS if problem._solvers.current.cost < 1e8 else 2
     rest = np.eye(size) if every else rng.choice([-1.0, 1.0], (count, size))
     directions = np.vstack([*(row for row in telling if row.any()), rest])
     for row in directions:

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import FloatArray, as_floats, as_generator, as_numbers
-from fastpg.checks.differences import Slopes, central_differences, choose_directions
-from fastpg.checks.multiprecision import affordable_directions, precise_differences
+from fastpg.arguments import as_floats, as_generator, as_numbers
+from fastpg.arrays import FloatArray
+from fastpg.checks.verify.differences import Slopes, central_differences, choose_directions
+from fastpg.checks.verify.multiprecision import affordable_directions, precise_differences
 from fastpg.errors import ModelError
 from fastpg.exact.curvature import cell_mass, critic_with, fit_scores, observed_advantage
 from fastpg.exact.evaluation import Evaluation
 from fastpg.exact.problem import Problem, as_problem
-from fastpg.exact.solver import Field
+from fastpg.moments.moments import moments
+from fastpg.moments.setting import OnModel
 from fastpg.sampling.estimators import ActionValue, Estimator, RewardToGo
-from fastpg.sampling.moments import moments
 from fastpg.sampling.monte_carlo import estimate
-from fastpg.sampling.pace import episode_limit, mean_length
-from fastpg.sampling.setting import OnModel
+from fastpg.sampling.plan import episode_limit, mean_length
+from fastpg.solvers.ladder import Field
 
 SAMPLED_STEPS = 2e7
 FALSE_ALARMS = 0.01  # of the Monte Carlo row, by Chebyshev's inequality
@@ -54,9 +55,9 @@ class Verification:
         return self.verdict == "pass"
 
     def __str__(self) -> str:
-        methods = list(next(iter(self.entries.values())))
+        solvers = list(next(iter(self.entries.values())))
         numbers = [
-            ["∂J/∂theta", *methods],
+            ["∂J/∂theta", *solvers],
             *([at, *row.values()] for at, row in self.entries.items()),
         ]
         rows = [["check", "result", "rel. error", ""]]
@@ -125,7 +126,7 @@ def _by_differences(
 ) -> Check:
     problem, theta, truth = exact.problem, exact.theta, columns["theorem"]
     every = theta.size <= 64 or (
-        theta.size <= 512 and theta.size * problem._methods.current.cost < 2e8
+        theta.size <= 512 and theta.size * problem._solvers.current.cost < 2e8
     )
     directions = choose_directions(problem, truth, claimed, every, rng)
     detail = f"all {theta.size} coordinates" if every else f"{len(directions)} directions"
@@ -155,8 +156,8 @@ def _by_differences(
                     False,
                     choose_directions(problem, truth, claimed, False, rng)[:count],
                 )
-            layout = problem._methods.layout
-            scale = layout.reward_size * max(exact.occupancy.sum(), 1)
+            compiled = problem._solvers.compiled
+            scale = compiled.reward_size * max(exact.occupancy.sum(), 1)
             size = max(np.abs(truth).max() * np.abs(directions).max(1).min(), 1e-300)
             size = max(size, allowance * np.abs(directions).max(1).min())
             slopes = precise_differences(problem, theta, directions, size, scale)
@@ -176,8 +177,8 @@ def _by_sampling(
     columns: dict[str, Any],
 ) -> tuple[Check, bool]:
     """The Monte Carlo row, and whether a valid bound refutes the gradient."""
-    problem, theta, layout = exact.problem, exact.theta, exact.problem._methods.layout
-    if layout.classes > 1:
+    problem, theta, compiled = exact.problem, exact.theta, exact.problem._solvers.compiled
+    if compiled.class_count > 1:
         return Check(
             "Monte Carlo", "uninformative", None, "there are several recurrent classes"
         ), False
@@ -185,7 +186,7 @@ def _by_sampling(
         return Check("Monte Carlo", "uninformative", None, "too many entries to sample"), False
     estimator: Estimator = ActionValue("exact")
     amount = {"steps": int(SAMPLED_STEPS)}
-    if not layout.classes:
+    if not compiled.class_count:
         setting, estimator = OnModel(problem, theta), RewardToGo("value")
         length = mean_length(setting, episode_limit(setting, RewardToGo()._rule(setting)))
         amount = {"episodes": int(min(SAMPLED_STEPS / length, 2e6))}
@@ -209,7 +210,7 @@ def _by_sampling(
     # Sampled sums round, and episodes are cut where γ^t is negligible.
     slack = (
         allowance * theta.size**0.5
-        + 1e-9 * layout.reward_size * exact.occupancy.sum() * problem._table.row_norm
+        + 1e-9 * compiled.reward_size * exact.occupancy.sum() * problem._table.row_norm
     )
     radius = _norm(stderr) / FALSE_ALARMS**0.5 + slack
     detail = f"{sampled.steps:,} steps; "
@@ -233,21 +234,23 @@ def _norm(x: FloatArray) -> float:
 
 
 def _variance_is_cheap(problem: Problem) -> bool:
-    layout = problem._methods.layout
-    n, size = layout.chain.n, layout.table.size
-    if layout.classes:
+    compiled = problem._solvers.compiled
+    n, size = compiled.model.n, compiled.table.size
+    if compiled.class_count:
         return False
-    chain, tabular = layout.chain, layout.tabular
-    sweep = size * (len(chain.outcomes.value) + len(chain.sight.value) * chain.actions)
-    if not layout.horizon:
+    model, tabular = compiled.model, compiled.tabular
+    sweep = size * (len(model.outcomes.value) + len(model.observation_matrix.value) * model.actions)
+    if not compiled.horizon:
         return n <= 1000 and (sweep < 3e8 or tabular)
-    return layout.horizon * (sweep + 1e5) < (4e9 if tabular and not layout.dense else 3e8)
+    return compiled.horizon * (sweep + 1e5) < (4e9 if tabular and not compiled.dense else 3e8)
 
 
 def _by_compatible_critic(exact: Evaluation) -> list[Check]:
     """Theorem 2: the compatible critic in place of Q gives the same gradient."""
-    layout, table = exact.problem._methods.layout, exact.problem._table
-    if layout.classes > 1 or (table.features is not None and table.mask.size * table.size**2 > 2e9):
+    compiled, table = exact.problem._solvers.compiled, exact.problem._table
+    if compiled.class_count > 1 or (
+        table.features is not None and table.mask.size * table.size**2 > 2e9
+    ):
         return []
     # Directions that float64 cannot resolve carry no gradient, so they need no warning here.
     weights, _ = fit_scores(exact, cell_mass(exact), *observed_advantage(exact))

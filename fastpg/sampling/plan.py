@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastpg.arguments import as_count, memory_limit
+from fastpg.arguments import as_count
 from fastpg.errors import ModelError, UnderflowError
-from fastpg.sampling.rule import Rule, steps_until_negligible
-from fastpg.sampling.setting import OnModel
+from fastpg.moments.rule import Rule, steps_until_negligible
+from fastpg.moments.setting import OnModel
+from fastpg.resources import memory_limit
 
 MOST_STEPS = 1e13  # hours, at the sampler's best rate
 LONGEST_MEAN = 3e7  # a whole episode is held in memory, and the longest is many times the mean
@@ -15,7 +16,7 @@ NO_LIMIT = steps_until_negligible(1)
 
 
 @dataclass(frozen=True)
-class Pace:
+class EpisodePlan:
     episodes: int  # or runs, under average reward
     limit: int  # the most steps in one
     scored: int  # of which the first so many have scores
@@ -40,14 +41,14 @@ class Pace:
 
 def mean_length(setting: OnModel, limit: int) -> float:
     """The expected steps in an episode that is cut at `limit`, to within a factor of two."""
-    if not setting.chain.ends:
+    if not setting.model.ends:
         return limit
-    if setting.layout.horizon and setting.gamma == 1:
+    if setting.compiled.horizon and setting.gamma == 1:
         return max(float(setting.evaluation.occupancy.sum()), 1.0)
-    if setting.layout.horizon:
-        return max(float(setting.timeline.forward(setting.chain.start, 1.0).sum()), 1.0)
+    if setting.compiled.horizon:
+        return max(float(setting.timeline.forward(setting.model.start, 1.0).sum()), 1.0)
     try:
-        visits = setting.dynamics.solve(setting.chain.start, min(1 - 1 / limit, 1.0), True)
+        visits = setting.system.solve(setting.model.start, min(1 - 1 / limit, 1.0), True)
     except UnderflowError:
         return np.inf
     return max(float(visits.sum()), 1.0)
@@ -60,10 +61,12 @@ def episode_limit(setting: OnModel, rule: Rule | None) -> int:
     else:
         cut = rule.score_discount == setting.gamma and not rule.total
     limit = steps_until_negligible(setting.gamma) if cut else NO_LIMIT
-    return min(limit, setting.layout.horizon or NO_LIMIT)
+    return min(limit, setting.compiled.horizon or NO_LIMIT)
 
 
-def pace_of(setting: OnModel, rule: Rule | None, episodes: object, steps: object) -> Pace:
+def plan_episodes(
+    setting: OnModel, rule: Rule | None, episodes: object, steps: object
+) -> EpisodePlan:
     """Plan an estimate, or with no rule a sample."""
     right, wrong = ("steps", episodes) if setting.average else ("episodes", steps)
     if wrong is not None or (episodes is None and steps is None):
@@ -71,7 +74,7 @@ def pace_of(setting: OnModel, rule: Rule | None, episodes: object, steps: object
             f"{setting.problem.criterion} is sampled by count of {right}: pass {right}=."
         )
     if setting.average:
-        pace = _runs(as_count("steps", steps), rule)
+        plan = _runs(as_count("steps", steps), rule)
     else:
         count, limit = as_count("episodes", episodes), episode_limit(setting, rule)
         length: float = limit
@@ -79,26 +82,28 @@ def pace_of(setting: OnModel, rule: Rule | None, episodes: object, steps: object
             length = mean_length(setting, limit)
         if rule is None and length > 1e4 and setting.gamma < 1:  # rather cut than refuse
             limit = min(limit, steps_until_negligible(setting.gamma))
-        ragged = setting.chain.ragged
-        pace = Pace(count, limit, limit, min(length, limit if limit < NO_LIMIT else np.inf), ragged)
-    if pace.length > LONGEST_MEAN:
+        ragged = setting.model.ragged
+        plan = EpisodePlan(
+            count, limit, limit, min(length, limit if limit < NO_LIMIT else np.inf), ragged
+        )
+    if plan.length > LONGEST_MEAN:
         raise ModelError(
-            f"Episodes are expected to last {pace.length:.2g} steps, so sampling could never "
+            f"Episodes are expected to last {plan.length:.2g} steps, so sampling could never "
             f"finish (the limit is {LONGEST_MEAN:.0e}). Use the exact gradient, a FiniteHorizon, "
             "a smaller gamma, or a theta that ends episodes sooner."
         )
-    if pace.steps > MOST_STEPS:
+    if plan.steps > MOST_STEPS:
         raise ModelError(
-            f"This would take about {pace.steps:.2g} steps, and could never finish "
+            f"This would take about {plan.steps:.2g} steps, and could never finish "
             f"(the limit is {MOST_STEPS:.0e}). Ask for fewer {right}."
         )
-    return pace
+    return plan
 
 
-def _runs(steps: int, rule: Rule | None) -> Pace:
+def _runs(steps: int, rule: Rule | None) -> EpisodePlan:
     """Equal runs that share the steps. Each goes on unscored while its weights need rewards."""
     tail = 0 if rule is None else rule.lookahead
     longest = max(1, min(steps // 128, max(256, 8 * tail)) if rule else min(steps // 32, 10**6))
     candidates = np.arange(longest, max(longest // 2, longest - 10**5), -1)
     length = int(candidates[np.argmin(-steps % candidates)])
-    return Pace(-(-steps // length), length + tail, length, length + tail, False)
+    return EpisodePlan(-(-steps // length), length + tail, length, length + tail, False)

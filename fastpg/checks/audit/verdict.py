@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, as_count, as_flag, as_number, as_numbers, shown
-from fastpg.checks import probes
-from fastpg.checks.faults import TRUNCATION, explain_scale, faulty_weights
-from fastpg.checks.probes import Enumeration
+from fastpg.arguments import as_count, as_flag, as_number, as_numbers, shown
+from fastpg.arrays import FloatArray
+from fastpg.checks.audit import probes
+from fastpg.checks.audit.faults import TRUNCATION, explain_scale, faulty_weights
+from fastpg.checks.audit.probes import Enumeration
 from fastpg.errors import ModelError
 from fastpg.sampling.trajectories import Batch
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray
+from fastpg.arrays import FloatArray
 from fastpg.sampling.trajectories import Batch
 
 NO_DISCOUNT = "the scores lack their γ^t factor"

@@ -9,17 +9,18 @@ from functools import cached_property
 import numpy as np
 
 from fastpg._kernels import sampling, tables
-from fastpg.arguments import FloatArray, cpu_count, require_memory
+from fastpg.arrays import FloatArray
 from fastpg.errors import TooLargeError
-from fastpg.exact import scores
+from fastpg.model import scores
 from fastpg.model.sparse import Sparse, is_sparse
-from fastpg.sampling.centred import Centred, Weights
-from fastpg.sampling.routes import Route
+from fastpg.moments.decomposition import Decomposition, Weights
+from fastpg.moments.general import GeneralMoments
+from fastpg.resources import cpu_count, require_memory
 
 MOST_WORK = 5e10  # for each step of a horizon, which is some seconds
 
 
-class RoundTrips(Route):
+class TabularMoments(GeneralMoments):
     """Without a horizon, in O(n³ + n²·A)."""
 
     @cached_property
@@ -39,7 +40,7 @@ class RoundTrips(Route):
         return weight * self._complement**power + others * (-pi) ** power
 
     def _back(self, visits: FloatArray, by_outcome: FloatArray | None = None) -> FloatArray:
-        outcomes = self.chain.outcomes
+        outcomes = self.model.outcomes
         value = outcomes.value if by_outcome is None else by_outcome
         back = np.ascontiguousarray(visits.T)
         return tables.round_trips(outcomes.start, outcomes.column, value, back)
@@ -47,10 +48,10 @@ class RoundTrips(Route):
     def second_moment(self, weights: Weights, outer: bool = False) -> FloatArray:
         if outer:
             return super().second_moment(weights, outer)
-        centred, timeline = self.centred, self.timeline
+        decomposition, timeline = self.decomposition, self.timeline
         own, by_mean, by_noise, by_cross, source = (x[0] for x in weights[:5])
-        drift = timeline.chance * centred.surprise[0]
-        visits, noise = timeline.inverse(centred.weight), centred.noise.by_outcome[0]
+        drift = timeline.chance * decomposition.centred_td[0]
+        visits, noise = timeline.inverse(decomposition.weight), decomposition.noise.by_outcome[0]
         through_mean = by_mean * self._back(visits) + by_noise * self._back(visits, noise)
         total = self._score(own, 2)
         if weights.cross_discount:
@@ -58,17 +59,17 @@ class RoundTrips(Route):
             flows = timeline.flows(drift) + timeline.flows(timeline.chance, noise)
             through_mean += weights.coupling * by_cross * self._back(crossing @ (flows @ visits))
             total += 2 * self._score(by_cross * self._back(crossing)) * self._score(source)
-        return self.chain.expand(
+        return self.model.expand(
             total + 2 * self._score(through_mean) * self._score(drift), 0
         ).ravel()
 
-    def pull(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
-        pi, surprise = self.timeline.chance, self.centred.surprise[0]
+    def baseline_cross_term(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
+        pi, centred_td = self.timeline.chance, self.decomposition.centred_td[0]
         back = sum(c * self._back(self.timeline.inverse(c)) for c in (later, earlier) if c)
-        return visits[0] * np.sum(self._score(pi * back) * self._score(pi * surprise), 1)
+        return visits[0] * np.sum(self._score(pi * back) * self._score(pi * centred_td), 1)
 
 
-class TimedRoundTrips(Route):
+class TabularHorizonMoments(GeneralMoments):
     """With a horizon, in memory that does not grow with the entries of theta."""
 
     def _workers(self, work: float, what: str) -> int:
@@ -80,23 +81,23 @@ class TimedRoundTrips(Route):
         return cpu_count() if work * self.timeline.steps > 1e6 else 1
 
     def second_moment(self, weights: Weights, outer: bool = False) -> FloatArray:
-        centred, chain, pi = self.centred, self.chain, self.timeline.chance
-        if outer or (centred.setting.layout.dense and chain.n > 64):  # BLAS is faster
+        decomposition, model, pi = self.decomposition, self.model, self.timeline.chance
+        if outer or (decomposition.setting.compiled.dense and model.n > 64):  # BLAS is faster
             return super().second_moment(weights, outer)
-        outcomes = chain.outcomes
+        outcomes = model.outcomes
         workers = self._workers(len(outcomes.value) * pi.size, "The exact variance")
         psi = scores.score_blocks(pi)
-        drift, pair = pi * centred.surprise, outcomes.row_of_entries()
-        noise, share = centred.noise.by_outcome, pi.ravel()[pair]
+        drift, pair = pi * decomposition.centred_td, outcomes.row_of_entries()
+        noise, share = decomposition.noise.by_outcome, pi.ravel()[pair]
         drift_flow = drift.reshape(-1, pi.size).take(pair, 1) * outcomes.value + share * noise
         sources = [np.einsum("tsa,sab->tsb", x, psi) for x in (drift, weights.cross_source)]
         terms = np.array([*sources, weights.by_mean, weights.by_noise, weights.by_cross], order="C")
-        discounts = centred.weight, weights.coupling, weights.cross_discount
-        met = sampling.echoes(
-            chain, share * outcomes.value, drift_flow, noise, terms, discounts, workers
+        discounts = decomposition.weight, weights.coupling, weights.cross_discount
+        met = sampling.cross_moments(
+            model, share * outcomes.value, drift_flow, noise, terms, discounts, workers
         )
         total = np.sum((weights.own.sum(0)[:, :, None] * psi + 2 * met.swapaxes(1, 2)) * psi, 1)
-        return chain.expand(total, 0).ravel()
+        return model.expand(total, 0).ravel()
 
     def _return_chances(self, weights: FloatArray) -> FloatArray:
         """Pr(s_{k+1} = s | s_0 = s, a_0 = a), as (lags, n, A), for a sum with these weights.
@@ -104,13 +105,17 @@ class TimedRoundTrips(Route):
         Once the chain has forgotten its start, so that a no longer matters, the rest are left out.
         """
         flows = self.timeline.transitions
-        workers = self._workers(flows.size * self.chain.n, "The optimal baseline")
+        workers = self._workers(flows.size * self.model.n, "The optimal baseline")
         rows = Sparse.of("P", flows) if is_sparse(flows) else np.ascontiguousarray(flows)
         negligible = 1e-13 / (np.cumsum(weights[::-1])[::-1] + 1e-300)
-        return sampling.return_chances(self.chain, rows, negligible, workers)
+        return sampling.return_chances(self.model, rows, negligible, workers)
 
-    def pull(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
-        timeline, pi, surprise = self.timeline, self.timeline.chance, self.centred.surprise
+    def baseline_cross_term(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
+        timeline, pi, centred_td = (
+            self.timeline,
+            self.timeline.chance,
+            self.decomposition.centred_td,
+        )
         lags = np.arange(1.0, timeline.horizon)
         weights = later**lags + earlier**lags
         back = self._return_chances(weights)
@@ -120,11 +125,11 @@ class TimedRoundTrips(Route):
         require_memory(40 * length * pi.size, "The optimal baseline")
         spectrum = np.fft.rfft(back, length, 0) * np.fft.rfft(visits, length, 0)[:, :, None]
         met = np.fft.irfft(spectrum, length, 0)[: timeline.horizon - 1]
-        return np.einsum("tsa,tsa->s", met, scores.centred(pi, surprise[1:]))
+        return np.einsum("tsa,tsa->s", met, scores.centred(pi, centred_td[1:]))
 
 
-def route_for(centred: Centred) -> Route:
-    layout = centred.setting.layout
-    if not layout.tabular:
-        return Route(centred)
-    return (TimedRoundTrips if layout.horizon else RoundTrips)(centred)
+def cross_terms_for(decomposition: Decomposition) -> GeneralMoments:
+    compiled = decomposition.setting.compiled
+    if not compiled.tabular:
+        return GeneralMoments(decomposition)
+    return (TabularHorizonMoments if compiled.horizon else TabularMoments)(decomposition)

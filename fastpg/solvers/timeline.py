@@ -6,29 +6,30 @@ from typing import Any
 import numpy as np
 
 from fastpg._kernels import tables
-from fastpg.arguments import FloatArray, require_memory, sums_by
-from fastpg.exact.dynamics import Dynamics
+from fastpg.arrays import FloatArray, sums_by
 from fastpg.model.sparse import Sparse
+from fastpg.resources import require_memory
+from fastpg.solvers.system import PolicySystem
 
 
 class Timeline:
     """Tables have a leading time axis: the horizon, or one step that stands for all of them."""
 
-    def __init__(self, dynamics: Dynamics) -> None:
-        self.dynamics, self.chain = dynamics, dynamics.chain
-        self.horizon = dynamics.layout.horizon
+    def __init__(self, system: PolicySystem) -> None:
+        self.system, self.model = system, system.model
+        self.horizon = system.compiled.horizon
         self.steps = self.horizon or 1
         # A choice is a state together with one observation that it can give.
-        sight = self.chain.sight
-        self.state, self.seen = sight.row_of_entries(), sight.column
-        self.chance = sight.value[:, None] * dynamics.pi[self.seen]  # Pr(o, a | s)
+        observation_matrix = self.model.observation_matrix
+        self.state, self.seen = observation_matrix.row_of_entries(), observation_matrix.column
+        self.chance = observation_matrix.value[:, None] * system.pi[self.seen]  # Pr(o, a | s)
         self._inverses: dict[float, FloatArray] = {}
 
     def by_state(self, by_choice: FloatArray) -> FloatArray:
         """Sum (..., choices, A) over each state's observations."""
-        if not self.chain.noisy:
+        if not self.model.noisy:
             return by_choice
-        return np.add.reduceat(by_choice, self.chain.sight.start[:-1], axis=-2)
+        return np.add.reduceat(by_choice, self.model.observation_matrix.start[:-1], axis=-2)
 
     def mean(self, by_choice: FloatArray) -> FloatArray:
         """E[x(o, a) | s]."""
@@ -37,7 +38,7 @@ class Timeline:
 
     def by_observation(self, by_choice: FloatArray) -> FloatArray:
         """Sum (choices, A) over each observation's states."""
-        O, A = self.dynamics.pi.shape
+        O, A = self.system.pi.shape
         cells = self.seen[:, None] * np.int64(A) + np.arange(A)
         return sums_by(cells.ravel(), by_choice.ravel(), O * A).reshape(O, A)
 
@@ -51,31 +52,31 @@ class Timeline:
 
     def ahead(self, table: FloatArray) -> FloatArray:
         """E[x_t(s′) | s, a], as (T, n, A)."""
-        return self.dynamics.ahead(table.T).transpose(2, 0, 1)
+        return self.system.ahead(table.T).transpose(2, 0, 1)
 
     def arrivals(self, mass: FloatArray) -> FloatArray:
         """Where each time's mass (T, n, A) goes."""
-        return self.dynamics.arrivals(mass.transpose(1, 2, 0)).T
+        return self.system.arrivals(mass.transpose(1, 2, 0)).T
 
     def flows(self, weight: FloatArray, by_outcome: FloatArray | None = None) -> Any:
         """Σ_a weight(s, a)·by_outcome(s, a, s′), or with Pr(s′|s, a), as an (n, n) matrix."""
-        outcomes, n = self.chain.outcomes, self.chain.n
+        outcomes, n = self.model.outcomes, self.model.n
         value = outcomes.value if by_outcome is None else by_outcome
-        if n <= 128 or self.dynamics.layout.dense:
+        if n <= 128 or self.system.compiled.dense:
             weight = np.ascontiguousarray(weight)
             return tables.collapse(outcomes.start, outcomes.column, value, weight)[:, :n]
         value = value * np.repeat(weight.ravel(), outcomes.lengths) * (outcomes.column < n)
-        return Sparse(outcomes.start[:: self.chain.actions], outcomes.column % n, value, n).csr
+        return Sparse(outcomes.start[:: self.model.actions], outcomes.column % n, value, n).csr
 
     @cached_property
     def transitions(self) -> Any:
-        return self.flows(self.dynamics.choice)
+        return self.flows(self.system.action_probabilities)
 
     def backward(self, source: FloatArray, discount: float) -> FloatArray:
         """x_t = source_t + discount·P_π·x_{t+1}."""
         if not self.horizon:
-            return self.dynamics.solve(source[0], discount)[None]
-        x = np.array(np.broadcast_to(source, (self.horizon, self.chain.n)))
+            return self.system.solve(source[0], discount)[None]
+        x = np.array(np.broadcast_to(source, (self.horizon, self.model.n)))
         if discount:
             flows = discount * self.transitions
             for t in range(self.horizon - 2, -1, -1):
@@ -84,11 +85,11 @@ class Timeline:
 
     def forward(self, first: Any, discount: float, inflow: FloatArray | None = None) -> FloatArray:
         """x_0 = first, and x_{t+1} = discount·x_t·P_π + inflow_t."""
-        x = np.zeros((self.steps, self.chain.n))
+        x = np.zeros((self.steps, self.model.n))
         x[0] = first
         if not self.horizon:
             source = x[0] if inflow is None else x[0] + inflow[0]
-            return self.dynamics.solve(source, discount, True)[None]
+            return self.system.solve(source, discount, True)[None]
         if inflow is not None:
             x[1:] = inflow[:-1]
         flows = discount * self.transitions.T
@@ -99,6 +100,6 @@ class Timeline:
     def inverse(self, discount: float) -> FloatArray:
         """Σ_t (discount·P_π)^t, without a horizon."""
         if discount not in self._inverses:
-            require_memory(64 * self.chain.n**2, f"The exact variance on {self.chain.n:,} states")
-            self._inverses[discount] = self.dynamics.inverse(discount)
+            require_memory(64 * self.model.n**2, f"The exact variance on {self.model.n:,} states")
+            self._inverses[discount] = self.system.inverse(discount)
         return self._inverses[discount]

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray
-from fastpg.checks.differences import Slopes
+from fastpg.arrays import FloatArray
+from fastpg.checks.verify.differences import Slopes
 from fastpg.exact.problem import Problem
 from fastpg.model.sparse import Sparse
 
@@ -14,10 +14,10 @@ BUDGET = 4e6  # multiply-adds: some seconds
 
 
 def affordable_directions(problem: Problem) -> int:
-    layout = problem._methods.layout
-    n, outcomes = layout.chain.n, len(layout.chain.outcomes.value)
-    solve = layout.horizon * min(outcomes, n * n) if layout.horizon else n**3 / 3
-    return int(BUDGET / (2 * (solve + 2 * outcomes + 3 * layout.table.cost)))
+    compiled = problem._solvers.compiled
+    n, outcomes = compiled.model.n, len(compiled.model.outcomes.value)
+    solve = compiled.horizon * min(outcomes, n * n) if compiled.horizon else n**3 / 3
+    return int(BUDGET / (2 * (solve + 2 * outcomes + 3 * compiled.table.cost)))
 
 
 def precise_differences(
@@ -56,8 +56,8 @@ def _rows(matrix: Any) -> list[list[tuple[int, float]]]:
 
 
 def _objective(mp: Any, problem: Problem, theta: list[Any]) -> Any:
-    layout = problem._methods.layout
-    chain, table, n, A = layout.chain, layout.table, layout.chain.n, layout.chain.actions
+    compiled = problem._solvers.compiled
+    model, table, n, A = compiled.model, compiled.table, compiled.model.n, compiled.model.actions
     logits = theta
     if table.features is not None:
         logits = [mp.fdot((x, theta[k]) for k, x in row) for row in _rows(table.features)]
@@ -67,33 +67,35 @@ def _objective(mp: Any, problem: Problem, theta: list[Any]) -> Any:
         total = mp.fsum(weights)
         pi.append([w / total for w in weights])
         bonus.append(
-            -layout.entropy * mp.fsum(p * mp.log(p) for p in pi[o] if p and layout.entropy)
+            -compiled.entropy * mp.fsum(p * mp.log(p) for p in pi[o] if p and compiled.entropy)
         )
 
     # Average reward is the limit of a vanishing discount, and mpmath's exponents have no floor.
-    leak = mp.ldexp(1, -(2**40)) if layout.classes else 1 - mp.mpf(layout.gamma)
-    outcomes, paid = _rows(chain.outcomes), iter(chain.paid.tolist())
+    leak = mp.ldexp(1, -(2**40)) if compiled.class_count else 1 - mp.mpf(compiled.gamma)
+    outcomes, paid = _rows(model.outcomes), iter(model.outcome_rewards.tolist())
     flows: list[dict[int, Any]] = []
     rewards = []
-    for s, sight in enumerate(_rows(chain.sight)):
-        seen = mp.fsum(p for _, p in sight)
+    for s, observation_matrix in enumerate(_rows(model.observation_matrix)):
+        seen = mp.fsum(p for _, p in observation_matrix)
         row: dict[int, Any] = {}
-        reward = mp.fdot((p, bonus[o]) for o, p in sight) / seen
+        reward = mp.fdot((p, bonus[o]) for o, p in observation_matrix) / seen
         for a, pair in enumerate(outcomes[s * A : (s + 1) * A]):
             if pair:
                 share = (
-                    mp.fdot((p, pi[o][a]) for o, p in sight) / seen / mp.fsum(p for _, p in pair)
+                    mp.fdot((p, pi[o][a]) for o, p in observation_matrix)
+                    / seen
+                    / mp.fsum(p for _, p in pair)
                 )
                 reward += share * mp.fdot((p, next(paid)) for _, p in pair)
-                share *= layout.gamma
+                share *= compiled.gamma
                 for j, p in pair:
                     row[j] = row.get(j, 0) + share * p
         flows.append(row)
         rewards.append(reward)
 
     v = [mp.zero] * (n + 1)
-    if layout.horizon:
-        for _ in range(layout.horizon):
+    if compiled.horizon:
+        for _ in range(compiled.horizon):
             v[:n] = [
                 r + mp.fdot((w, v[j]) for j, w in row.items())
                 for r, row in zip(rewards, flows, strict=True)
@@ -102,7 +104,9 @@ def _objective(mp: Any, problem: Problem, theta: list[Any]) -> Any:
         _eliminate(mp, flows, rewards, leak)
         for k in range(n):
             v[k] = rewards[k] + mp.fdot((w, v[j]) for j, w in flows[k].items())
-    return mp.fdot(zip(chain.start.tolist(), v[:n], strict=True)) * (leak if layout.classes else 1)
+    return mp.fdot(zip(model.start.tolist(), v[:n], strict=True)) * (
+        leak if compiled.class_count else 1
+    )
 
 
 def _eliminate(mp: Any, flows: list[dict[int, Any]], rewards: list[Any], leak: Any) -> None:

@@ -7,9 +7,10 @@ import numpy as np
 import scipy.sparse
 
 from fastpg._kernels import tables
-from fastpg.arguments import IntArray, memory_limit, require_memory
+from fastpg.arrays import IntArray
 from fastpg.errors import TooLargeError
 from fastpg.model.sparse import Sparse
+from fastpg.resources import memory_limit, require_memory
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastpg.arguments import FloatArray, as_count, require_memory
+from fastpg.arguments import as_count
+from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
-from fastpg.sampling.baseline import best_baseline
-from fastpg.sampling.centred import Centred
+from fastpg.moments.baseline import best_baseline
+from fastpg.moments.decomposition import Decomposition
+from fastpg.moments.setting import OnModel
+from fastpg.moments.tabular import cross_terms_for
+from fastpg.resources import require_memory
 from fastpg.sampling.estimators import Estimator, RewardToGo, TotalReturn, as_estimator
-from fastpg.sampling.round_trips import route_for
-from fastpg.sampling.setting import OnModel
 
 
 class Moments:
@@ -25,8 +27,12 @@ class Moments:
 
     def __init__(self, setting: OnModel, estimator: Estimator, episodes: int) -> None:
         rule = estimator._rule(setting)
-        self._centred, self._episodes, self._missing = Centred(setting, rule), episodes, ""
-        self.mean: FloatArray = self._centred.mean()
+        self._decomposition, self._episodes, self._missing = (
+            Decomposition(setting, rule),
+            episodes,
+            "",
+        )
+        self.mean: FloatArray = self._decomposition.mean()
         if setting.average:
             self._missing = f"{estimator} under AverageReward"
         elif rule.coupling:
@@ -43,7 +49,9 @@ class Moments:
                 f"No exact variance is implemented for {self._missing}. Its `mean` and `bias` are "
                 "exact, and `estimate` gives a standard error."
             )
-        return route_for(self._centred).second_moment(self._centred.weights(), outer)
+        return cross_terms_for(self._decomposition).second_moment(
+            self._decomposition.weights(), outer
+        )
 
     @cached_property
     def variance(self) -> FloatArray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray, IntArray
+from fastpg.arrays import FloatArray, IntArray
 from fastpg.exact.problem import Problem
 from fastpg.model.criteria import FiniteHorizon
 from fastpg.model.mdp import MDP

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arguments import FloatArray
+from fastpg.arrays import FloatArray
 
 NEGLIGIBLE = 1e-12
 COUPLINGS = {"batch_mean": 1, "leave_one_out": 2}

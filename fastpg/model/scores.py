@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from fastpg.arguments import FloatArray, require_memory
+from fastpg.arrays import FloatArray
 from fastpg.model.policies import PolicyTable
 from fastpg.model.sparse import Sparse
+from fastpg.resources import require_memory
 
 
 def centred(pi: FloatArray, x: FloatArray) -> FloatArray:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastpg._kernels import exact, tables
-from fastpg.arguments import BoolArray, FloatArray, IntArray, sums_by
+from fastpg.arrays import BoolArray, FloatArray, IntArray, sums_by
 from fastpg.errors import UnderflowError
-from fastpg.exact.engines import Method, Methods
+from fastpg.solvers.choice import Solver, SolverChoice
 
 
-class Dynamics:
+class PolicySystem:
     """Vectors have one entry for each of the chain's n states; matrices have n rows.
 
     The policy is given by theta, or by probabilities that may rule actions out.
@@ -20,31 +20,31 @@ class Dynamics:
 
     def __init__(
         self,
-        methods: Methods,
+        solvers: SolverChoice,
         theta: FloatArray | None = None,
         probabilities: FloatArray | None = None,
         classes: IntArray | None = None,
-        method: Method | None = None,
+        solver: Solver | None = None,
     ) -> None:
         self._spaces: dict[float, exact.Workspace] = {}
-        self.methods, self.layout, self.chain = methods, methods.layout, methods.layout.chain
-        self.method, self._theta, self._probabilities = (
-            method or methods.current,
+        self.solvers, self.compiled, self.model = solvers, solvers.compiled, solvers.compiled.model
+        self.solver, self._theta, self._probabilities = (
+            solver or solvers.current,
             theta,
             probabilities,
         )
         self._classes, self._lock = classes, Lock()
-        self._anchored = np.zeros(self.chain.n, bool)
+        self._anchored = np.zeros(self.model.n, bool)
 
     def __del__(self) -> None:
         for space in list(self._spaces.values())[:1]:  # its factors may serve the next call
-            self.method.engine.give_back(space)
+            self.solver.engine.give_back(space)
 
     def space(self, discount: float | None = None) -> "exact.Workspace":
         """The workspace that holds the policy, and the factors at this discount."""
-        discount = self.layout.gamma if discount is None else discount
+        discount = self.compiled.gamma if discount is None else discount
         if discount not in self._spaces:
-            space = self._spaces[discount] = self.method.engine.borrow()
+            space = self._spaces[discount] = self.solver.engine.borrow()
             if self._theta is not None:
                 space.load(self._theta)
             elif self._probabilities is not None:
@@ -57,28 +57,32 @@ class Dynamics:
         return self.space().probabilities()
 
     @cached_property
-    def choice(self) -> FloatArray:
+    def action_probabilities(self) -> FloatArray:
         """π(a|s)."""
-        sight = self.chain.sight
-        return sight.csr @ self.pi if self.chain.noisy else self.pi[sight.column]
+        observation_matrix = self.model.observation_matrix
+        return (
+            observation_matrix.csr @ self.pi
+            if self.model.noisy
+            else self.pi[observation_matrix.column]
+        )
 
     def ahead(self, x: FloatArray) -> FloatArray:
         """E[x(s′) | s, a], as (n, A), where x is 0 once the episode has ended."""
-        chain = self.chain
-        if x.size == chain.n:
-            means = self.method.engine.ahead(x.ravel())
+        model = self.model
+        if x.size == model.n:
+            means = self.solver.engine.ahead(x.ravel())
         else:
-            means = chain.outcomes.csr @ np.concatenate([x, np.zeros((1, *x.shape[1:]))])
-        return means.reshape(chain.n, chain.actions, *x.shape[1:])
+            means = model.outcomes.csr @ np.concatenate([x, np.zeros((1, *x.shape[1:]))])
+        return means.reshape(model.n, model.actions, *x.shape[1:])
 
     def arrivals(self, mass: FloatArray) -> FloatArray:
         """The transpose of `ahead`: where a mass (n, A) on the pairs goes."""
-        chain = self.chain
-        return (self._backward @ mass.reshape(chain.n * chain.actions, *mass.shape[2:]))[:-1]
+        model = self.model
+        return (self._backward @ mass.reshape(model.n * model.actions, *mass.shape[2:]))[:-1]
 
     @cached_property
     def _backward(self) -> Any:
-        return self.chain.outcomes.csr.T
+        return self.model.outcomes.csr.T
 
     def solve_in_parts(
         self, b: FloatArray, discount: float, transposed: bool = False, tolerance: float = 1e-15
@@ -93,8 +97,8 @@ class Dynamics:
                 levels = space.solve(rows, transposed, tolerance)
             if levels is not None:
                 return (rows[0], levels[0]) if b.ndim == 1 else (rows.T, levels)
-            self.methods.stop_iterating()
-            self.method, self._spaces = self.methods.current, {}
+            self.solvers.stop_iterating()
+            self.solver, self._spaces = self.solvers.current, {}
 
     def solve(self, b: FloatArray, discount: float, transposed: bool = False) -> FloatArray:
         if discount == 0:
@@ -112,14 +116,16 @@ class Dynamics:
     @cached_property
     def transitions(self) -> FloatArray:
         """P_π, dense, with a last column for the end."""
-        outcomes = self.chain.outcomes
-        return tables.collapse(outcomes.start, outcomes.column, outcomes.value, self.choice)
+        outcomes = self.model.outcomes
+        return tables.collapse(
+            outcomes.start, outcomes.column, outcomes.value, self.action_probabilities
+        )
 
     # Under average reward, one anchor in each recurrent class absorbs, which makes I − P_π regular.
 
     @property
     def classes(self) -> IntArray:
-        return self.chain.classes if self._classes is None else self._classes
+        return self.model.classes if self._classes is None else self._classes
 
     @cached_property
     def recurrent(self) -> BoolArray:
@@ -134,7 +140,7 @@ class Dynamics:
     @cached_property
     def anchors(self) -> BoolArray:
         """A much visited state of each class, from which the others are soon reached."""
-        self._anchor(np.zeros(self.chain.n))
+        self._anchor(np.zeros(self.model.n))
         visits = self.solve_in_parts(self.departures(), 1, True, 1e-8)[0]
         if not np.isfinite(visits).all():
             self._anchor(self.solve(self.recurrent.astype(np.float64), 1 - 1e-12, True))
@@ -145,12 +151,12 @@ class Dynamics:
     def _anchor(self, weight: FloatArray) -> None:
         order = np.argsort(-weight, kind="stable")
         labels, first = np.unique(self.classes[order], return_index=True)
-        self._anchored = np.zeros(self.chain.n, bool)
+        self._anchored = np.zeros(self.model.n, bool)
         self._anchored[order[first[labels >= 0]]] = True
 
     def departures(self) -> FloatArray:
         """Where the anchors lead in one step."""
-        return self.arrivals(self.choice * self._anchored[:, None])
+        return self.arrivals(self.action_probabilities * self._anchored[:, None])
 
     @cached_property
     def stationary(self) -> FloatArray:

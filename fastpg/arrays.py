@@ -1,0 +1,35 @@
+"""The types of our arrays, and objects that keep theirs from changing."""
+
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+FloatArray: TypeAlias = NDArray[np.float64]
+IntArray: TypeAlias = NDArray[np.integer[Any]]
+BoolArray: TypeAlias = NDArray[np.bool_]
+
+
+def sums_by(index: IntArray, weights: NDArray[Any], count: int = 0) -> FloatArray:
+    """The sum of the weights at each index."""
+    return np.asarray(np.bincount(index, weights, count), np.float64)
+
+
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    array.flags.writeable = False
+    return array
+
+
+class Immutable:
+    """A base for objects that set their attributes once, through `vars(self)`."""
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: build a new one instead.")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name, None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            {key: frozen(x) if isinstance(x, np.ndarray) else x for key, x in state.items()}
+        )

@@ -1,0 +1,1 @@
+"""`verify`: a gradient, held against finite differences and Monte Carlo."""

@@ -1,0 +1,1 @@
+"""Exact means, variances and optimal baselines. Nothing here samples."""

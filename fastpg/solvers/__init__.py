@@ -1,0 +1,1 @@
+"""The compiled problem, the choice of solver, and the ladder of accuracy."""
