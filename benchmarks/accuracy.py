@@ -1,4 +1,7 @@
-"""Errors on generated hard problems, beside NumPy's and JAX's: accuracy.py [COUNT [FIRST_SEED]]"""
+"""Each public quantity's error on generated hard problems: accuracy.py [COUNT [FIRST_SEED]]
+
+Every fifth problem is a large one. The gradient is set beside NumPy's and JAX's on the small ones.
+"""
 
 import multiprocessing
 import os
@@ -11,18 +14,10 @@ import numpy as np
 from harness import machine, print_header, print_row
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from hard_problems import run
+from accuracy_trial import Trial
+from hard_problems import hard_case, large_case
 
 jax.config.update("jax_enable_x64", True)
-TROUBLES = [
-    "γ near 1",
-    "saturated",
-    "weak coupling",
-    "rare exit",
-    "closed classes",
-    "reward offset",
-    "feature offset",
-]
 
 
 def textbook(xp, case, theta):
@@ -53,47 +48,46 @@ def textbook(xp, case, theta):
     )
 
 
-def errors(seed, with_jax):
-    outcome = run(seed)
-    case, exact = outcome.case, outcome.evaluation
-    try:
-        plain = outcome.error_of(textbook(np, case, case.theta)[1])
-    except np.linalg.LinAlgError:
-        plain = np.inf
-    autodiff = np.nan
-    if with_jax:
+def errors(seed):
+    """Each quantity's result, and the errors of NumPy's and JAX's gradient, or nan."""
+    case = large_case(seed) if seed % 5 == 4 else hard_case(seed)
+    trial, plain, autodiff = Trial(case), np.nan, np.nan
+    results = [trial.run(quantity) for quantity in Trial.QUANTITIES]
+    if not trial.is_large:
+        try:
+            with np.errstate(all="ignore"):
+                plain = trial.gradient_error_of(textbook(np, case, case.theta)[1])
+        except np.linalg.LinAlgError:
+            plain = np.inf
+    if seed % 10 == 0:  # compiling each problem is slow
         gradient = jax.jit(jax.grad(lambda theta: textbook(jnp, case, theta)[0]))(case.theta)
-        autodiff = np.nan_to_num(outcome.error_of(np.asarray(gradient)), nan=np.inf)
-    bounded = np.abs(exact.gradient - outcome.truth[1]).max() <= exact.gradient_error
-    return (
-        case.tags,
-        outcome.warned,
-        bounded,
-        outcome.error_of(exact.gradient),
-        np.nan_to_num(plain, nan=np.inf),
-        autodiff,
-    )
+        autodiff = trial.gradient_error_of(np.asarray(gradient))
+    for quantity, result in zip(Trial.QUANTITIES, results, strict=True):
+        if result and (result.warned or result.error > 1e-10):
+            print(f"seed {seed}, {quantity}: {result}", file=sys.stderr, flush=True)
+    return results, trial.is_large, plain, autodiff
 
 
-def main(count=2000, first=10_000):
+def main(count=2500, first=100_000):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the workers already fill the cores
     with multiprocessing.get_context("spawn").Pool() as pool:
-        # Compiling each problem is slow, so JAX gets every tenth.
-        jobs = [(seed, seed % 10 == 0) for seed in range(first, first + count)]
-        tags, warned, bounded, *columns = zip(*pool.starmap(errors, jobs, 10), strict=True)
+        rows = pool.map(errors, range(first, first + count), 5)
+    results, is_large, *others = zip(*rows, strict=True)
     print(machine("jax", "mpmath"), end="\n\n")
     print_header(
-        "Trouble", "Problems", "fastpg's worst error", "fastpg right", "NumPy right", "JAX right"
+        "Quantity", "Problems", "Of those, large", "Warned", "Off in silence", "Worst silent error"
     )
-    for trouble in [*TROUBLES, "all"]:
-        chosen = np.array(columns)[:, [trouble == "all" or trouble in own for own in tags]]
-        right = [f"{np.mean(x[~np.isnan(x)] <= 1e-10):.0%}" for x in chosen]
-        print_row(trouble, chosen.shape[1], f"{chosen[0].max():.0e}", *right)
-    silent = np.sum((np.array(columns[0]) > 1e-10) & ~np.array(warned))
-    print(
-        f"\n{sum(warned)} warned, {silent} were off in silence, and {count - sum(bounded)} "
-        "exceeded their gradient_error."
-    )
+    for quantity, column in zip(Trial.QUANTITIES, zip(*results, strict=True), strict=True):
+        found = [x for x in column if x]
+        large = sum(bool(x and flag) for x, flag in zip(column, is_large, strict=True))
+        silent = np.array([x.error for x in found if not x.warned])
+        counts = len(found), large, len(found) - len(silent), np.sum(silent > 1e-10)
+        print_row(f"`{quantity}`", *(f"{x:,}" for x in counts), f"{silent.max():.0e}")
+    for name, column in zip(["NumPy", "JAX"], np.array(others), strict=True):
+        tried = column[~np.isnan(column)]
+        print(
+            f"\n{name}'s gradient had ten digits on {np.mean(tried <= 1e-10):.0%} of {len(tried):,}."
+        )
 
 
 if __name__ == "__main__":

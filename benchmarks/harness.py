@@ -11,7 +11,7 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from fastpg._kernels import BUILD
-from fastpg.arguments import cpu_count
+from fastpg.resources import cpu_count
 
 
 def machine(*packages):

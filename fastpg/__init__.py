@@ -8,8 +8,10 @@ from fastpg.checks.audit.verdict import audit
 from fastpg.checks.verify.verification import verify
 from fastpg.errors import AccuracyWarning, ModelError
 from fastpg.exact.control import optimal
-from fastpg.exact.curvature import fisher, hessian, natural_gradient
 from fastpg.exact.evaluation import Evaluation
+from fastpg.exact.fisher import fisher
+from fastpg.exact.hessian import hessian
+from fastpg.exact.natural import natural_gradient
 from fastpg.exact.problem import Problem
 from fastpg.io.gymnasium import from_gymnasium
 from fastpg.io.load import load
@@ -17,8 +19,9 @@ from fastpg.learning.optimize import optimize
 from fastpg.model.criteria import AverageReward, Discounted, FiniteHorizon
 from fastpg.model.mdp import MDP
 from fastpg.model.policies import LinearSoftmax, TabularSoftmax
-from fastpg.moments.moments import moments, optimal_baseline
+from fastpg.moments.moments import moments
 from fastpg.sampling.critic import compatible_critic
+from fastpg.sampling.estimators import optimal_baseline
 from fastpg.sampling.monte_carlo import estimate, sample
 from fastpg.sampling.trajectories import Trajectories
 

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,7 +31,7 @@ def as_numbers(name: str, value: object) -> NDArray[Any]:
         raise ModelError(f"{name} must be a rectangular array of real numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         raise ModelError(f"{name} must be an array of real numbers, not {shown(value)}.")
-    if np.ma.is_masked(value) if isinstance(value, np.ndarray) and value is not array else False:
+    if value is not array and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise ModelError(f"{name} has masked entries. Fill them first, with .filled(0).")
     require_memory(8 * array.size, name)  # a broadcast view can be of any size
     return array
@@ -65,7 +66,14 @@ def as_indices(name: str, value: object, limit: int) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
-def as_flags(name: str, value: object) -> BoolArray:
+def as_flags(name: str, value: Any) -> BoolArray:
+    is_column = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    for word in islice(value, 10) if is_column and not hasattr(value, "nnz") else ():
+        if isinstance(word, str):
+            raise ModelError(
+                f"{name} holds text, such as {shown(word)}, but must hold True and False. "
+                f'Convert it first, as in [x == "True" for x in {name}].'
+            )
     return as_indices(name, value, 2).astype(bool)
 
 

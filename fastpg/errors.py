@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from contextvars import ContextVar
+from typing import Any
 
 
 class ModelError(ValueError):
@@ -28,17 +30,59 @@ class UnderflowError(ModelError):
         )
 
 
+class EndlessError(ModelError):
+    """A policy's episodes are too long to sample."""
+
+
+class StalledError(ArithmeticError):
+    """An iteration did not converge. The ladder of accuracy catches it, and eliminates."""
+
+
 class AccuracyWarning(UserWarning):
     """Ten correct digits were out of reach. The message gives the estimated error."""
 
 
-def warn_of_accuracy(message: str) -> None:
+_held: ContextVar[list[Warning] | None] = ContextVar("held warnings", default=None)
+_registries: dict[tuple[str, int, str], dict[Any, Any]] = {}
+
+
+def _kind(warning: Warning) -> str:
+    """Warnings that differ only in their numbers are of one kind."""
+    return re.sub(r"[-+]?\d[\d.,]*(e[-+]?\d+)?|inf|nan", "", str(warning))
+
+
+def warn(warning: Warning) -> None:
     """Warn at the first line of the call stack that is the user's."""
-    package, level = os.path.dirname(__file__) + os.sep, 1
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith((package, functools.__file__)):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, AccuracyWarning, stacklevel=level)
+    if (held := _held.get()) is not None:
+        if _kind(warning) not in map(_kind, held):
+            held.append(warning)
+        return
+    package, frame = os.path.dirname(__file__) + os.sep, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith((package, functools.__file__)):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    # Python's default filter prints each text once for a line of code. To make that each kind,
+    # a kind has a registry of its own, in which a new text counts as shown if an earlier one was.
+    registry = _registries.setdefault((file, line, _kind(warning)), {})
+    for shown in [key for key in registry if key != "version"]:
+        registry[str(warning), type(warning), line] = registry.pop(shown, True)
+    module = frame.f_globals.get("__name__", "")
+    warnings.warn_explicit(warning, None, file, line, module, registry)
+
+
+def warn_of_accuracy(message: str) -> None:
+    warn(AccuracyWarning(message))
+
+
+@contextmanager
+def holding_warnings() -> Iterator[list[Warning]]:
+    """Keep this thread's warnings, the first of each kind, for the caller to pass on."""
+    held: list[Warning] = []
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 @contextmanager

@@ -9,11 +9,11 @@ import numpy as np
 from fastpg.arguments import as_count, as_instance
 from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError, needs
-from fastpg.exact.curvature import as_evaluation
-from fastpg.exact.evaluation import Evaluation
+from fastpg.exact.evaluation import Evaluation, as_evaluation
 from fastpg.learning.optimize import Optimization
+from fastpg.model.mdp import data_of
 from fastpg.moments.moments import Moments
-from fastpg.sampling.monte_carlo import Estimate
+from fastpg.sampling.standard_errors import Estimate
 
 with needs("matplotlib"):
     import matplotlib.pyplot as plt
@@ -25,7 +25,7 @@ MOVES = {"u": (0, -1), "r": (1, 0), "d": (0, 1), "l": (-1, 0)}
 
 
 def _axes(ax: Any) -> Any:
-    return plt.subplots(compiled="constrained")[1] if ax is None else ax
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
 def _legend(ax: Any, handles: list[Any], labels: Any) -> None:
@@ -164,7 +164,7 @@ def policy(
         raise ModelError(
             f"moves must have one of the letters u, r, d, l for each of {mdp.n_actions} actions."
         )
-    ax, choice = _axes(ax), mdp._sight.csr @ evaluation.probabilities
+    ax, choice = _axes(ax), data_of(mdp).observation_matrix.csr @ evaluation.probabilities
     for action, move in enumerate(moves):
         states = np.flatnonzero(~mdp.terminal & (choice[:, action] > 0.02))
         dx, dy = np.outer(MOVES[move], 0.48 * choice[states, action])

@@ -35,12 +35,22 @@ def memory_limit() -> int:
     return _installed_memory() if cap < 0 else min(cap, _installed_memory())
 
 
+def _memory_left() -> int:
+    """A cap on addresses counts all that is mapped, and the machine only what is resident."""
+    mapped = resident = 0
+    with suppress(OSError):
+        pages = Path("/proc/self/statm").read_text().split()
+        mapped, resident = (int(count) * resource.getpagesize() for count in pages[:2])
+    cap, left = resource.getrlimit(resource.RLIMIT_AS)[0], _installed_memory() - resident
+    return max(left if cap < 0 else min(cap - mapped, left), 0)
+
+
 def require_memory(size: float, what: str, remedy: str = "") -> None:
     """Refuse a request for `size` bytes that could not be met."""
-    if size > 2**26 and size > 0.8 * memory_limit():
+    if size > 2**24 and size > 0.8 * (left := _memory_left()):
         raise TooLargeError(
             f"{what} would need {size / 1e9:,.1f} GB of memory, and this process may use "
-            f"{memory_limit() / 1e9:,.1f} GB. {remedy}".strip()
+            f"{memory_limit() / 1e9:,.1f} GB, of which {left / 1e9:,.1f} GB is left. {remedy}".strip()
         )
 
 

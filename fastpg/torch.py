@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastpg.errors import ModelError, needs
-from fastpg.exact.curvature import hessian
+from fastpg.exact.hessian import hessian
 from fastpg.exact.problem import Problem, as_problem
 
 with needs("torch"):

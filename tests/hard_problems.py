@@ -1,10 +1,8 @@
-"""A seeded generator of problems that defeat the textbook recipe in float64."""
-
-import warnings
-from dataclasses import dataclass
+"""Seeded generators of problems that defeat the textbook recipe in float64."""
 
 import numpy as np
-from reference import Case, precise
+import scipy.sparse as sp
+from reference import Case
 
 import fastpg as pg
 
@@ -61,45 +59,80 @@ def hard_case(seed):
     theta = rng.normal(size=shape)
     if sometimes("saturated", 0.4):
         theta *= 10 ** rng.uniform(1, 1.8) / (1 if features is None else 2)
+    start = rng.dirichlet(np.ones(S)) if rng.random() < 0.5 else np.eye(S)[0]
+    horizon = int(rng.integers(2, 40)) * (kind == "horizon")
+    entropy = 0.1 * sometimes("entropy", 0.1)
+    if sometimes("huge penalty", 0.15):
+        R[rng.integers(S), rng.integers(A)] = -(10 ** rng.uniform(9, 20))
+    if features is not None and sometimes("feature units", 0.4):
+        units = 10 ** rng.uniform(-8, 8, 4)
+        features, theta = features * units, theta / units
     return Case(
         P / P.sum(2, keepdims=True),
         R,
-        rng.dirichlet(np.ones(S)) if rng.random() < 0.5 else np.eye(S)[0],
+        start,
         theta,
         gamma,
-        int(rng.integers(2, 40)) * (kind == "horizon"),
+        horizon,
         kind == "average",
         terminal,
         available,
         sight,
         features,
-        0.1 * sometimes("entropy", 0.1),
+        entropy,
         tuple(tags),
     )
 
 
-@dataclass
-class Outcome:
-    case: Case
-    truth: tuple
-    evaluation: object  # None if it was refused
-    warned: bool
+def large_case(seed, most_states=5000):
+    """300 states or more, from one start, with rare rewards, huge penalties or saturation."""
+    rng = np.random.default_rng(seed)
+    kind = rng.choice(["discounted", "horizon", "γ near 1", "average"], p=[0.65, 0.15, 0.1, 0.1])
+    if kind in ("γ near 1", "average"):  # their reference is a dense elimination
+        most_states = 450
+    S, tags = int(300 * (most_states / 300) ** rng.random()), ["large", str(kind)]
 
-    def error_of(self, gradient):
-        """Relative to the gradient, or to its terms where features or observations cancel them."""
-        error = np.abs(gradient - self.truth[1]).max()
-        size = max(np.abs(self.truth[1]).max(), self.truth[4])
-        return error / size if size > 1e-280 else 0.0 if error < 1e-20 else np.inf
+    def sometimes(tag, chance):
+        if drawn := rng.random() < chance:
+            tags.append(tag)
+        return drawn
 
-
-def run(seed):
-    case = hard_case(seed)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            evaluation = case.problem().evaluate(case.theta)
-        except pg.ModelError:
-            evaluation = None
-    return Outcome(
-        case, precise(case, 700 if "saturated" in case.tags else 350), evaluation, bool(caught)
-    )
+    family = rng.choice(["garnet", "grid", "queue"], p=[0.6, 0.25, 0.15])
+    if family == "garnet":
+        mdp = pg.examples.garnet(S, 3, rng.integers(1, 5), rng=rng).mdp
+    else:
+        mdp = (
+            pg.examples.slippery_grid(round(S**0.5)).mdp
+            if family == "grid"
+            else pg.examples.queue(S).mdp
+        )
+    (S, A), P = mdp.rewards.shape, mdp.transitions.tolil()
+    R, terminal, sight, features = rng.normal(size=(S, A)), (), None, None
+    if sometimes("rare reward", 0.5):
+        R = np.zeros((S, A))
+        R[rng.integers(1, 100 if family == "queue" else S)] = 1
+    if sometimes("huge penalty", 0.3):  # a pit, and one action that leads there
+        pit, edge = S - 1, rng.integers(S - 1) * A
+        for row in [edge, *range(pit * A, S * A)]:
+            P.rows[row], P.data[row] = [pit], [1.0]
+        R[pit] = -(10 ** rng.uniform(9, 15))
+    if kind != "average" and sometimes("terminal states", 0.2):
+        terminal = tuple(rng.integers(1, S - 1, 3))
+    shape = (S, A)
+    if sometimes("observations", 0.25):
+        sight = sp.csr_array((np.ones(S), (np.arange(S), np.arange(S) // 2)))
+        shape = (sight.shape[1], A)
+    if sometimes("features", 0.25):
+        features, shape = rng.normal(size=(*shape, 4)), 4
+    theta = rng.normal(size=shape)
+    if sometimes("saturated", 0.5):
+        theta *= rng.uniform(5, 30) / (1 if features is None else 2) / (1 + 4 * (kind == "average"))
+    gamma = {
+        "discounted": rng.choice([0.1, 0.5, 0.9, 0.95]),
+        "γ near 1": 1 - 10 ** -rng.uniform(4, 12),
+    }.get(kind, 1.0)
+    horizon = int(rng.integers(5, 30)) * (kind == "horizon")
+    return Case(
+        P.tocsr(), R, np.eye(1, S)[0], theta, gamma, horizon, kind == "average", terminal, None,
+        sight, features, tags=tuple(tags),
+    )  # fmt: skip

@@ -3,8 +3,9 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
-import mpmath
 import numpy as np
+import scipy.sparse as sp
+from oracle import Multiprecision, Oracle
 
 import fastpg as pg
 
@@ -13,7 +14,7 @@ import fastpg as pg
 class Case:
     """A problem as plain arrays, and a theta."""
 
-    P: np.ndarray
+    P: np.ndarray  # (S, A, S), or sparse (S·A, S)
     R: np.ndarray  # (S, A) or (S, A, S)
     start: np.ndarray
     theta: np.ndarray
@@ -51,15 +52,17 @@ class Case:
 
     @property
     def live(self):
-        return [s for s in range(len(self.P)) if s not in self.terminal]
+        return [s for s in range(len(self.start)) if s not in self.terminal]
 
     @property
     def seen(self):
-        return np.eye(len(self.P)) if self.sight is None else self.sight
+        if self.sight is not None:
+            return self.sight
+        return sp.eye_array(len(self.start)) if sp.issparse(self.P) else np.eye(len(self.P))
 
     @property
     def mask(self):
-        mask = np.ones((self.seen.shape[1], self.P.shape[1]), bool)
+        mask = np.ones((self.seen.shape[1], self.R.shape[1]), bool)
         if self.available is not None:
             for s in self.live:
                 mask[self.seen[s] > 0] = self.available[s]
@@ -142,63 +145,11 @@ def episodes(case, steps=None):
         yield from onward(chance, s, [])
 
 
-def _solve(matrix, b):
-    """Gauss–Jordan on object arrays, which need no pivoting here."""
-    table = np.column_stack([matrix, b])
-    for k in range(len(b)):
-        table[k] /= table[k, k]
-        for i in np.flatnonzero(table[:, k]):
-            if i != k:
-                table[i] -= table[i, k] * table[k]
-    return table[:, -1]
-
-
 def precise(case, digits=120):
-    """J, ∇J, d, the advantage and max|d·π·advantage|, by the textbook recipe in mpmath.
-
-    Average reward is taken as the limit of (1 − γ)·J, which holds for any chain.
-    """
-    with mpmath.workdps(3 * digits if case.average else digits), np.errstate(over="ignore"):
-        mp = np.vectorize(mpmath.mpf, [object])
-        live, mask, theta = case.live, case.mask, mp(case.theta)
-        features = None if case.features is None else mp(case.features)
-        logits = theta if features is None else features @ theta
-        weights = np.vectorize(mpmath.exp, [object])(logits) * mask
-        pi = weights / weights.sum(1, keepdims=True)
-        bonus = -case.entropy * np.vectorize(mpmath.log, [object])(np.where(mask, pi, 1))
-        P, seen = mp(case.P[live]), mp(case.seen[live])
-        P, seen = P / P.sum(2, keepdims=True), seen / seen.sum(1, keepdims=True)
-        R, P = (P * mp(case.paid[live])).sum(2), P[:, :, live]
-        scale = mpmath.mpf(10) ** -digits if case.average else 1
-        gamma = 1 - scale if case.average else mpmath.mpf(case.gamma)
-        choice, start = seen @ pi, mp(case.start[live])
-        flows = gamma * (choice[:, :, None] * P).sum(1)
-        r = (choice * R).sum(1) + seen @ (pi * bonus).sum(1)
-        if case.horizon:
-            ds, vs = [start], [0 * r]
-            for _ in range(case.horizon):
-                ds.append(ds[-1] @ flows)
-                vs.append(r + flows @ vs[-1])
-            v, d = vs[-1], sum(ds[:-1])
-            weighted = sum(
-                dt[:, None] * (R + gamma * (P @ vt))
-                for dt, vt in zip(ds[:-1], vs[-2::-1], strict=True)
-            )
-            q = R + gamma * (P @ vs[-2])
-        else:
-            M = mp(np.eye(len(live))) - flows
-            v, d = _solve(M, r), _solve(M.T, start) * scale
-            q = R + gamma * (P @ v)
-            weighted = d[:, None] * q
-        own = weighted[:, None] + d[:, None, None] * bonus  # (s, o, a)
-        terms = seen[:, :, None] * pi * (own - (pi * own).sum(2, keepdims=True))
-        by_logit = terms.sum(0)
-        gradient = by_logit if features is None else (by_logit[:, :, None] * features).sum((0, 1))
-        occupancy, advantage = np.zeros(len(case.P)), np.zeros(case.P.shape[:2])
-        occupancy[live] = d
-        advantage[live] = (q - (choice * q).sum(1, keepdims=True)) * (choice != 0)
-        size = float(np.abs(terms).max())
-        return float(start @ v * scale), gradient.astype(float), occupancy, advantage, size
+    """J and ∇J in mpmath."""
+    oracle = Oracle(case, Multiprecision(3 * digits if case.average else digits))
+    gradient = oracle.pull_back(oracle.by_logit(oracle.gradient_terms))
+    return float(oracle.objective), gradient.astype(float)
 
 
 def assert_close(found, expected, tolerance=1e-10, floor=0.0):

@@ -11,13 +11,13 @@ import pytest
 from fastpg import _kernels
 
 ROOT = Path(__file__).parents[1]
-FILES = ["models", "exact", "accuracy", "large", "sampling", "moments", "learning", "robustness"]
+FILES = ["model", "solvers", "exact", "moments", "sampling", "learning", "test_robustness.py"]
 
 
 def run_tests(folder, leave_out, **variables):
     environment = {**os.environ, **variables}
     code = "import fastpg._kernels as k; print(k.exact.__file__)"
-    files = [ROOT / "tests" / f"test_{name}.py" for name in FILES]
+    files = [ROOT / "tests" / name for name in FILES]
     tests = [
         "-m",
         "pytest",
@@ -46,7 +46,7 @@ def run_tests(folder, leave_out, **variables):
 
 @pytest.mark.parametrize("build", [x for x in _kernels.BUILDS if x != _kernels.BUILD])
 def test_another_instruction_set(build, tmp_path):
-    assert f"/{build}/" in run_tests(tmp_path, "malformed", FASTPG_KERNELS=build)
+    assert f"/{build}/" in run_tests(tmp_path, "malformed or autodiff", FASTPG_KERNELS=build)
 
 
 def test_with_bounds_checks_and_address_sanitizer(tmp_path):
@@ -71,7 +71,7 @@ def test_with_bounds_checks_and_address_sanitizer(tmp_path):
     )
     used = run_tests(
         tmp_path,
-        "cap_on_memory",  # the sanitizer reserves terabytes of addresses
+        "memory or autodiff",  # the sanitizer reserves terabytes of addresses, and keeps freed ones
         PYTHONPATH=str(tmp_path / "lib"),
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from reference import assert_close, random_case
+from reference import random_case
 
 import fastpg as pg
 from fastpg.estimators import GPOMDP, ActionValue, ActorCritic, RewardToGo, TotalReturn
@@ -35,7 +36,7 @@ def used(kind):
         problem = random_case("average", S=3, A=2).problem() if kind is GPOMDP else PROBLEM
         pg.estimate(problem, THETA, estimator, **{"steps" if kind is GPOMDP else "episodes": 3})
         estimator.gradient(PROBLEM.policy, THETA, EPISODES, gamma=1)
-        return pg.moments(problem, THETA, estimator).mse
+        return getattr(pg.moments(problem, THETA, estimator), "mean" if kind is GPOMDP else "mse")
 
     return use
 
@@ -94,7 +95,7 @@ CALLS = {
         {"horizon": 3, "gamma": 1},
     ),
     "Discounted": (lambda **x: solved(criterion=pg.Discounted(**x)), {"gamma": 1}),
-    "LinearSoftmax": (lambda **x: solved(policy=pg.LinearSoftmax(**x)), {"features": None}),
+    "LinearSoftmax": (lambda **x: solved(policy=pg.LinearSoftmax(**x)), {"features": CASE.P}),
     "objective": (PROBLEM.objective, {"theta": THETA}),
     "value_and_grad": (PROBLEM.value_and_grad, {"theta": THETA}),
     "evaluate": (lambda theta: PROBLEM.evaluate(theta).q, {"theta": THETA}),
@@ -111,7 +112,7 @@ CALLS = {
     "TotalReturn": (used(TotalReturn), {"baseline": None}),
     "RewardToGo": (used(RewardToGo), {"baseline": None, "discount_scores": True}),
     "ActorCritic": (used(ActorCritic), {"critic": [1, 2, 3], "lam": 0.5, "discount_scores": True}),
-    "ActionValue": (used(ActionValue), {"critic": None}),
+    "ActionValue": (used(ActionValue), {"critic": 1.0}),
     "GPOMDP": (used(GPOMDP), {"beta": 0.5}),
     "gradient": (
         RewardToGo(1).gradient,
@@ -137,7 +138,7 @@ CALLS = {
         pg.verify,
         {"problem": pg.examples.bandit([0, 1]), "theta": [[0, 0]], "gradient": None, "rng": 0},
     ),
-    "audit": (pg.audit, {"function": None, "gamma": 0.9, "batch_size": 1}),
+    "audit": (pg.audit, {"function": lambda logits, _: logits, "gamma": 0.9, "batch_size": 1}),
     "fisher": (pg.fisher, {"evaluation": EXACT}),
     "hessian": (pg.hessian, {"evaluation": EXACT}),
     "natural_gradient": (pg.natural_gradient, {"evaluation": EXACT, "damping": 0}),
@@ -162,7 +163,10 @@ CALLS = {
         run(OnlineActorCritic),
         {"step_size": 0.1, "critic_step_size": 0.1, "features": None},
     ),
-    "load": (pg.load, {"path": "none.mdp", "criterion": None}),
+    "load": (
+        pg.load,
+        {"path": Path(__file__).parent / "stored" / "two-states.mdp", "criterion": None},
+    ),
     "garnet": (
         pg.examples.garnet,
         {"states": 3, "actions": 2, "branching": 2, "criterion": None, "rng": 0},
@@ -233,6 +237,13 @@ def test_a_malformed_argument_gives_a_result_or_a_model_error(name, data, junk):
         assert (junk.tobytes(), junk.flags.writeable) == (before.tobytes(), True)
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_the_arguments_that_junk_replaces_are_good(name):
+    function, arguments = CALLS[name]
+    with warnings.catch_warnings(action="ignore", category=pg.AccuracyWarning):
+        assert function(**arguments) is not None
+
+
 def test_corrupt_sparse_indices_are_refused():
     matrix = sp.csr_array(np.eye(3))
     matrix.indices[0] = 10**6
@@ -240,7 +251,7 @@ def test_corrupt_sparse_indices_are_refused():
         pg.MDP(matrix, np.zeros(3))
 
 
-@pytest.mark.parametrize(("S", "gamma"), [(5, 0.9), (60, 1 - 1e-12), (700, 0.99), (700, 1 - 1e-9)])
+@pytest.mark.parametrize(("S", "gamma"), [(5, 0.9), (12, 1 - 1e-12), (700, 0.99), (700, 1 - 1e-9)])
 def test_threads_can_share_a_problem(S, gamma):
     problem = pg.examples.garnet(S, criterion=pg.Discounted(gamma))
     thetas = np.random.default_rng(0).normal(size=(48, S, 4))
@@ -256,7 +267,7 @@ def test_threads_can_share_a_problem(S, gamma):
     with ThreadPoolExecutor(8) as pool:
         for together, alone in zip(pool.map(work, thetas), map(work, thetas), strict=True):
             for x, y in zip(together, alone, strict=True):
-                assert_close(x, y)
+                assert np.array_equal(x, y)
 
 
 def script(body):
@@ -322,14 +333,23 @@ def test_a_cap_on_memory_is_respected():
     output = script("""
 resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
 grid, theta, large = pg.examples.gridworld(), np.zeros((25, 4)), pg.examples.garnet(20000)
+many = np.zeros((700_000, 25, 4))
+uneven = pg.Trajectories(*np.zeros((3, 14_000)), [7000] + [1] * 7000)
+long = pg.Problem(large.mdp, pg.FiniteHorizon(400))
 for call in (
     lambda: pg.sample(grid, theta, episodes=10**6),
     lambda: pg.Problem(grid.mdp, pg.FiniteHorizon(10**7)),
     lambda: pg.moments(large, np.zeros((20000, 4)), pg.estimators.RewardToGo()).variance,
+    lambda: grid.evaluate(many),
+    lambda: pg.Problem(grid.mdp, grid.criterion, entropy=1).evaluate(many[:230_000]).q,
+    lambda: long.evaluate(np.zeros((3, 20000, 4))).q,
+    lambda: pg.hessian(long.evaluate(np.zeros((20000, 4)))) @ np.ones(80000),
+    lambda: pg.optimize(grid, many, GradientAscent(0.1), steps=1),
+    uneven.padded,
 ):
     try:
         call()
     except pg.ModelError as error:
         print(error)
 """)
-    assert output.count("this process may use 2.0 GB") == 3
+    assert output.count("this process may use 2.0 GB") == 9

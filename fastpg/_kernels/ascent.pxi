@@ -13,65 +13,86 @@ cdef struct AscentJob:
     bint natural
 
 
-cdef void add_natural_step(const Model* m, Work* w, real* theta, real size) noexcept nogil:
-    """For a table of logits, F⁺·∇J is the advantage, centred, in each state that is visited."""
-    cdef index s, a, A = m.actions
+cdef real set_natural_gradient(const Model* m, Work* w, real* direction) noexcept nogil:
+    """For a table of logits, F⁺·∇J is the advantage, centred, in each state that is visited.
+
+    Returns the largest advantage, which is the fastest that a step raises any log-probability.
+    """
+    cdef index s, a, cell, A = m.actions
     cdef const double* available
-    cdef const real* advantage
-    cdef real mean, step, zero = constant(theta, 0)
+    cdef real mean, mean_gap, value, visited, zero = constant(direction, 0), rise = zero
     cdef double count
     for s in range(m.n):
-        advantage, available = <real*>w.advantage + s * A, mask_of(&m.policy, m.observation_matrix.column[s])
-        mean, count, step = zero, 0, size
+        cell = m.observation_matrix.column[s] * A
+        available = mask_of(&m.policy, m.observation_matrix.column[s])
+        mean, mean_gap, count, visited = zero, zero, 0, constant(direction, 1)
         if m.horizon or m.gamma == 0:
-            step = if_equal((<real*>w.d)[s], zero, zero, size)
-        for a in range(A):
-            mean += advantage[a]
-            count += available == NULL or available[a] != 0
-        mean = mean * (1 / count)
+            visited = if_equal((<real*>w.d)[s], zero, zero, visited)
+        for a in range(cell, cell + A if m.entropy else 0):
+            mean_gap += (<real*>w.pi)[a] * (<real*>w.gap)[a]
         for a in range(A):
             if available == NULL or available[a]:
-                theta[m.observation_matrix.column[s] * A + a] += step * (advantage[a] - mean)
+                value = (mean_gap - (<real*>w.gap)[cell + a]) * m.entropy
+                value = (value + (<real*>w.advantage)[s * A + a]) * visited
+                direction[cell + a], rise = value, larger(value, rise)
+                mean, count = mean + value, count + 1
+        for a in range(A):
+            if available == NULL or available[a]:
+                direction[cell + a] -= mean * (1 / count)
+    return rise
+
+
+cdef inline void clear_lane(real* theta, real* direction, index lane, index size) noexcept nogil:
+    cdef index i
+    for i in range(size):
+        lane_at(theta + i, lane)[0] = lane_at(direction + i, lane)[0] = 0
 
 
 cdef void ascend_group(
-    const AscentJob* job, Work* w, real* theta, Work* narrow, index first, index count, Interrupt* interrupt
+    const AscentJob* job, Work* w, real* theta, Work* narrow, index first, index count,
+    Interrupt* interrupt,
 ) noexcept nogil:
     cdef const Model* m = job.batch.m
-    cdef index t, lane, record = 0, running = count, step = lane_count(theta), size = m.policy.size
-    cdef real active = constant(theta, 1)
+    cdef index t, lane, run, record = 0, running = count
+    cdef index step = lane_count(theta), size = m.policy.size
+    cdef real left_to_gain
+    cdef real* direction = <real*>w.gradient
     cdef double* report
     cdef double* worst
+    cdef Wanted wanted = ADVANTAGE if job.natural else GRADIENT
     load_group(job.theta + first * size, count, size, theta)
     for t in range(job.steps):
-        evaluate_group(m, w, theta, count, ADVANTAGE if job.natural else GRADIENT, narrow, interrupt)
+        evaluate_group(m, w, theta, count, wanted, narrow, interrupt)
         if stopped(interrupt, m.outcomes.start[m.n * m.actions] * 4 + 1000):
             return
+        left_to_gain = (<real*>w.report)[<int>GRADIENT_SIZE]
+        if job.natural:
+            left_to_gain = larger(set_natural_gradient(m, w, direction), left_to_gain)
         for lane in range(count):
-            if not lane_at(&active, lane)[0]:
+            run, report = first + lane, w.report + lane
+            worst = job.report + run * <int>FIELDS
+            if job.taken[run] < t:  # it has stopped, and its lane idles at an easy policy
+                clear_lane(theta, direction, lane, size)
                 continue
-            report, worst = w.report + lane, job.report + (first + lane) * <int>FIELDS
             if report[<int>STATUS * step] > worst[<int>STATUS]:
                 copy_lane(report, step, worst, 1, <int>FIELDS)
             if record < job.records and job.record_at[record] == t:
-                job.objectives[(first + lane) * job.records + record] = report[
-                    <int>OBJECTIVE * step
-                ]
+                job.objectives[run * job.records + record] = report[<int>OBJECTIVE * step]
             if (
                 report[<int>STATUS * step] >= <int>NOT_FINITE
-                or report[<int>GRADIENT_SIZE * step] <= job.tolerance
+                or lane_at(&left_to_gain, lane)[0] <= job.tolerance
             ):
-                lane_at(&active, lane)[0], running = 0, running - 1
+                copy_lane(lane_at(theta, lane), step, job.theta + run * size, 1, size)
+                running -= 1
             else:
-                job.taken[first + lane] = t + 1
+                job.taken[run] = t + 1
         record += record < job.records and job.record_at[record] == t
         if running == 0:
-            break
-        if job.natural:
-            add_natural_step(m, w, theta, active * job.step_sizes[t])
-        else:
-            axpy(<real>(active * job.step_sizes[t]), <real*>w.gradient, theta, padded(size))
-    store_group(theta, count, size, job.theta + first * size)
+            return
+        axpy(constant(theta, job.step_sizes[t]), direction, theta, padded(size))
+    for lane in range(count):
+        if job.taken[first + lane] == job.steps:
+            copy_lane(lane_at(theta, lane), step, job.theta + (first + lane) * size, 1, size)
 
 
 cdef void ascent_task(void* argument, index task, index worker, Interrupt* interrupt) noexcept nogil:

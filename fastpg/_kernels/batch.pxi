@@ -38,6 +38,17 @@ cdef inline void store_group(const real* x, index count, index n, double* rows) 
             copy_lane(lane_at(x + done, i), WIDTH, rows + i * n + done, 1, n - done)
 
 
+cdef void clear_padding(const Model* m, Work* w, index count) noexcept nogil:
+    """A NaN spreads into the padding, which nothing overwrites: it would spoil the next policy."""
+    cdef (double*)[4] vectors = [w.v, w.v_error, w.d, w.d_error]
+    cdef index i, size = m.policy.size
+    for i in range(4):
+        fill(vectors[i] + count * m.n, count * (m.length - m.n), 0)
+    fill(w.gradient + count * size, count * (padded(size) - size), 0)
+    if m.budget:
+        fill(w.krylov, 2 * KRYLOV_VECTORS * m.length, 0)
+
+
 cdef void evaluate_group(
     const Model* m, Work* w, const real* theta, index count, Wanted wanted, Work* narrow,
     Interrupt* interrupt,
@@ -52,13 +63,19 @@ cdef void evaluate_group(
         evaluate_stationary(m, w, rounding, wanted, interrupt)
     for lane in range(count):
         status = judge(m, w.report + lane, step, wanted)
-        if status == ACCEPTED or status == BAD_THETA or not m.careful_first or interrupt.halted:
+        if status == ACCEPTED:
+            continue
+        if status >= NOT_FINITE:
+            clear_padding(m, w, step)
+        if status == BAD_THETA or not m.careful_first or interrupt.halted:
             continue
         if real is lanes:
             copy_lane(w.theta + lane, step, narrow.theta, 1, m.policy.size)
             fill(narrow.report, <int>FIELDS, 0)
         status = evaluate_carefully(m, narrow, wanted, interrupt)
-        narrow.report[<int>STATUS], narrow.discount = <int>status, -1
+        narrow.report[<int>STATUS] = <int>status
+        if status >= NOT_FINITE:
+            clear_padding(m, narrow, 1)
         if real is lanes:
             copy_lane(narrow.report, 1, w.report + lane, step, <int>FIELDS)
             copy_lane(narrow.gradient, 1, w.gradient + lane, step, m.policy.size)

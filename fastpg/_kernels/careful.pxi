@@ -266,6 +266,7 @@ cdef Status evaluate_carefully(const Model* m, Work* w, Wanted wanted, Interrupt
         level = 0 if m.ends or m.class_count else gain.high / (1 - m.gamma)
         if m.class_count:
             level = -dot(w.d, w.v, m.length)
+        w.report[<int>VALUE_NOISE] = m.rounding * EPS * (largest(w.v, m.length) + fabs(level))
         for s in range(n):
             w.v[s] += level
     return status

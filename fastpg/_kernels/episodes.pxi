@@ -140,6 +140,7 @@ cdef void finish_gradient(
     cdef index o, A = policy.actions
     for o in range(policy.observations):
         apply_scores(sums + o * A, pi + o * A, A)
+        apply_scores(sums + o * A, pi + o * A, A)  # this restores what 1 − π lost to rounding
     if policy.features.value:
         pull_back(policy, sums, scratch)
     memcpy(gradient, scratch if policy.features.value else sums, 8 * policy.size)

@@ -27,36 +27,46 @@ class Status(IntEnum):
 class Field(IntEnum):
     OBJECTIVE = 0
     OBJECTIVE_ERROR = 1
-    GRADIENT_SIZE = 2
-    GRADIENT_ERROR = 3
-    TERM_SIZE = 4
-    TERM_ERROR = 5
-    ADVANTAGE_SIZE = 6
-    ADVANTAGE_ERROR = 7
-    SPREAD = 8
-    STATUS = 9
-    FIELDS = 10
+    OBJECTIVE_SIZE = 2
+    GRADIENT_SIZE = 3
+    GRADIENT_ERROR = 4
+    TERM_SIZE = 5
+    TERM_ERROR = 6
+    ADVANTAGE_SIZE = 7
+    ADVANTAGE_ERROR = 8
+    UNIT_TERM = 9
+    OCCUPANCY_NOISE = 10
+    VALUE_NOISE = 11
+    STATUS = 12
+    FIELDS = 13
 
 class Workspace:
     def load(self, theta: _Floats) -> None: ...
     def load_probabilities(self, pi: _Floats) -> None: ...
     def probabilities(self) -> _Floats: ...
-    def factor(self, discount: float, anchored: NDArray[np.uint8]) -> None: ...
+    def factor(self, discount: float, lost: float, anchored: NDArray[np.uint8]) -> None: ...
     def solve(self, rows: _Floats, transposed: bool, tolerance: float) -> _Floats | None: ...
     def shape_rewards(
         self, potential: _Floats, gain: _Floats, paid: bool
     ) -> tuple[_Floats, ...]: ...
-    def imbalance(self, source: _Floats, d: _Floats) -> _Floats: ...
+    def residual(self, b: _Floats, x: _Floats, transposed: bool) -> tuple[_Floats, _Floats]: ...
     def conclude(
-        self, q: _Floats, q_error: _Floats, weight: _Floats, weight_error: _Floats, wanted: Wanted
+        self,
+        q: _Floats,
+        q_error: _Floats,
+        weight: _Floats,
+        weight_error: _Floats,
+        objective: _Floats,
+        wanted: Wanted,
     ) -> tuple[_Floats, _Floats, _Floats]: ...
     def careful(self, wanted: Wanted) -> tuple[_Floats, ...]: ...
     def sweep(self, table: _Floats) -> None: ...
 
 class Engine:
-    def __init__(self, compiled: Any, plan: Any, budget: int, rounding: float) -> None: ...
-    def borrow(self, wide: bool = False) -> Workspace: ...
-    def give_back(self, space: Workspace) -> None: ...
+    def __init__(
+        self, compiled: Any, plan: Any, budget: int, rounding: float, objective_tolerance: float
+    ) -> None: ...
+    def new_workspace(self, wide: bool = False) -> Workspace: ...
     def ahead(self, x: _Floats) -> _Floats: ...
     def evaluate_small(
         self, theta: object, with_gradient: bool

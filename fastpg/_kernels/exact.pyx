@@ -32,7 +32,7 @@ cdef class Engine:
     cdef tuple theta_shape
     cdef bint holds_gil, runs_inline
 
-    def __init__(self, compiled, plan, index budget, double rounding):
+    def __init__(self, compiled, plan, index budget, double rounding, double objective_tolerance):
         cdef Model* m = &self.m
         cdef Memory memory = Memory()
         model = compiled.model
@@ -44,6 +44,7 @@ cdef class Engine:
         m.entropy, m.offset, m.reward_size = compiled.entropy, compiled.offset, compiled.reward_size
         m.rounding, m.depth, m.careful_first = rounding, compiled.depth, compiled.careful_first
         m.bare_table, m.even, m.offset_reward_size = compiled.bare_table, compiled.even, compiled.offset_reward_size
+        m.small, m.objective_tolerance = compiled.small, objective_tolerance
         m.policy = policy_of(memory, compiled.table)
         m.observation_matrix, m.outcomes = rows_of(memory, model.observation_matrix), rows_of(memory, model.outcomes)
         m.moves = m.outcomes
@@ -71,17 +72,15 @@ cdef class Engine:
         self.runs_inline = compiled.careful_first and compiled.cost < 1e6
         self.holds_gil = compiled.cost < 2e4  # releasing it would cost more than it frees
 
-    cpdef Workspace borrow(self, bint wide=False):
-        cdef list idle = self.wide if wide else self.narrow
-        if idle:
-            return idle.pop()
+    cpdef Workspace new_workspace(self, bint wide=False):
         cdef Workspace space = Workspace.__new__(Workspace)
         space.allocate(&self.m, WIDTH if wide else 1)
         space.model_memory = self.memory
         return space
 
-    cpdef give_back(self, Workspace space):
-        self.narrow.append(space)
+    cdef Workspace borrow(self, bint wide=False):
+        cdef list idle = self.wide if wide else self.narrow
+        return idle.pop() if idle else self.new_workspace(wide)
 
     def ahead(self, const double[:] x not None):
         """E[x(s′) | s, a], where x is 0 once the episode has ended."""
@@ -119,7 +118,7 @@ cdef class Engine:
         cdef Interrupt interrupt
         start_listening(&interrupt)
         memcpy(w.theta, cnp.PyArray_DATA(theta), 8 * size)
-        w.advantage, w.threads, space.loaded = NULL, 1, True
+        w.advantage, w.threads = NULL, 1
         if self.holds_gil:
             evaluate_group(&self.m, w, w.theta, 1, wanted, w, &interrupt)
         else:
@@ -146,7 +145,7 @@ cdef class Engine:
         wides = [self.borrow(True) for _ in range(workers * in_lanes)]
         for space in narrows + wides:
             space.w.advantage = space.advantage if details else NULL
-            space.w.threads, space.loaded = threads, not in_lanes
+            space.w.threads = threads
         for i in range(workers):
             narrow[i] = &(<Workspace>narrows[i]).w
             wide[i] = &(<Workspace>wides[i]).w if in_lanes else NULL

@@ -27,7 +27,7 @@ cdef real sweep_forward(
     cdef double rate = 0, noise = 2 * m.rounding * EPS
     cdef index s, t
     memset(w.anchored, 0, m.n)
-    factor(m, w, <real*>w.leak, m.gamma, interrupt)
+    factor(m, w, <real*>w.leak, m.gamma, 1 - m.gamma, interrupt)
     fill_padded(d, m.length)
     for s in range(m.n):
         d[s] = constant(d, m.start[s])
@@ -158,7 +158,9 @@ cdef void evaluate_horizon(
         else:
             multiply(&m.pattern, <real*>w.flow, 0, n, e, error)
         add_vector(reward, earlier, length)
-        shift = dot(d, earlier, length) * reciprocal(summed(d, length) + TINY)
+        shift = constant(d, 0)
+        if not w.history:  # centring helps the differences, but would drown a small value
+            shift = dot(d, earlier, length) * reciprocal(summed(d, length) + TINY)
         level = level * m.gamma + shift + m.offset
         level_error = level_error * m.gamma + magnitude(level) * (2 * EPS)
         u = ring + (t + 3) % 4 * length

@@ -20,6 +20,7 @@ cdef struct System:
 cdef struct Solved:
     double level
     double residual  # a bound on max |b − M x|; infinite if the method did not converge
+    double scale  # b − M x itself is this times the second vector of the scratch
 
 
 cdef void apply_system(
@@ -157,7 +158,7 @@ cdef Solved iterate(
     cdef double* spare = r + n
     cdef double size, guard, scale = largest(x, n)
     if scale == 0:
-        return Solved(0, 0)
+        return Solved(0, 0, 0)
     cdef double known = summed(x, n) / scale / m.total_leak if transposed else 0
     for i in range(m.n):
         b[i] = r[i] = x[i] / scale + known
@@ -177,12 +178,12 @@ cdef Solved iterate(
         size, guard = largest(r, n), 4 * EPS * (largest(b, n) + 2 * largest(spare, n))
         progress.products += 2
         if progress.failed or progress.products > m.budget or summed(r, n) * 0 != 0:
-            return Solved(0, INFINITY)
+            return Solved(0, INFINITY, 0)
         if size <= 2 * tolerance + 4 * guard:
             break
 
     for i in range(m.n):
         x[i] *= scale
     if transposed:  # the rank-one term can hide half of the original system's residual
-        return Solved(0, 2 * (size + guard) * scale)
-    return Solved(summed(x, n) / m.total_leak, (size + guard) * scale)
+        return Solved(0, 2 * (size + guard) * scale, scale)
+    return Solved(summed(x, n) / m.total_leak, (size + guard) * scale, scale)

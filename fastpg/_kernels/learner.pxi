@@ -29,21 +29,25 @@ cdef class Learner:
         with nogil:
             run_tasks(task, job, (job.runs + job.group - 1) // job.group, workers, &interrupt)
         raise_if_stopped(&interrupt)
-        return None if job.failed else snapshots
+        if job.failed:
+            raise MemoryError
+        return snapshots
 
     def reinforce(
         self, thetas, seeds, step_sizes, record_at, index workers,
-        rule, index episodes, index group, index most, bint lazily,
+        rule, index episodes, index group, index most, bint lazily, endless,
     ):
         """Update the padded `thetas`, and one seed for each `group` of them, in place.
 
         The rule's baseline may hold each run's states in turn.
-        Returns theta at the recorded steps, or None if an update passed `most` steps.
+        A run whose update passes `most` steps stops, and `endless` gets that update's number.
+        Returns theta at the recorded steps.
         """
         cdef LearnJob job
         cdef Memory memory = Memory()
         job.rule = rule_of(memory, rule, self.learn_model.limit)
         job.episodes, job.group, job.most, job.lazily = episodes, group, most, lazily
+        job.endless = <int64_t*>data(endless, cnp.NPY_INT64)
         job.keys = self.learn_model.n if rule.uses_returns and job.rule.table_width > self.learn_model.n else 0
         return self.run(reinforce_task, &job, thetas, seeds, step_sizes, record_at, workers)
 

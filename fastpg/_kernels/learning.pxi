@@ -20,6 +20,7 @@ cdef struct LearnJob:
     const double* step_sizes
     const int64_t* record_at
     double* snapshots  # (runs, records, size)
+    int64_t* endless  # by run: the step at which its episodes did not end, or −1
     index keys  # that each run has in the rule's table, or 0 if they share it
     index runs, group, steps, records, episodes, most, failed
     bint lazily  # work out only the rows of π that the episodes need
@@ -118,6 +119,7 @@ cdef struct Group:
     index *stamp  # the update at which each row of π was last worked out, if only as needed
     index *stale
     index runs, cells, update, touched
+    const int64_t* endless
     index first_key, keys
     bint by_pair
 
@@ -150,8 +152,8 @@ cdef inline void act(
         g.at[i] = w.outcomes.column[k]
 
 
-cdef bint play(const LearnModel* w, Group* g, uint64_t* seed, Interrupt* interrupt) noexcept nogil:
-    """Put one update's episodes on the tape, unless they are too long or interrupted."""
+cdef index play(const LearnModel* w, Group* g, uint64_t* seed, Interrupt* interrupt) noexcept nogil:
+    """Put one update's episodes on the tape. Returns how many found no room, first in g.episode."""
     cdef index e, s, used, alive = 0, A = w.policy.actions
     cdef Step* step
     cdef bint plain = not (g.stamp != NULL or w.noisy or w.entropy)
@@ -160,11 +162,11 @@ cdef bint play(const LearnModel* w, Group* g, uint64_t* seed, Interrupt* interru
     for e in range(g.tape.episodes):
         s, g.carry[e] = draw(w.starts, Span(0, w.n + w.ragged), g.random[e]), 0
         g.at[alive], g.episode[alive] = s, e
-        alive += s < w.n
+        alive += s < w.n and g.endless[e if g.runs > 1 else 0] < 0
     while alive and g.tape.length < w.limit:
         used = extend(&g.tape, alive)
         if used < 0 or stopped(interrupt, 50 * alive):
-            return False
+            return alive
         step = g.tape.steps + used
         fill_random(seed, g.random, (2 + w.noisy) * alive)
         if plain and A == 4:
@@ -175,7 +177,7 @@ cdef bint play(const LearnModel* w, Group* g, uint64_t* seed, Interrupt* interru
             act(w, g, step, alive, A, False)
         if g.tape.ragged:
             alive = drop_ended(&g.tape, g.at, w.n, g.episode, alive)
-    return True
+    return 0
 
 
 cdef inline void update(const LearnModel* w, Group* g, index A, double step_size) noexcept nogil:
@@ -195,7 +197,8 @@ cdef inline void update(const LearnModel* w, Group* g, index A, double step_size
 cdef void reinforce_task(void* argument, index task, index _worker, Interrupt* interrupt) noexcept nogil:
     cdef LearnJob* job = <LearnJob*>argument
     cdef const LearnModel* w = job.learn_model
-    cdef index first = task * job.group, runs = min(job.group, job.runs - first), run, done = 0
+    cdef index first = task * job.group, runs = min(job.group, job.runs - first)
+    cdef index run, e, unfinished, done = 0
     cdef index O = w.policy.observations, A = w.policy.actions, size = padded(w.policy.size)
     cdef index cells = padded(O * A), table = runs * cells + 4, room = padded(runs * job.episodes)
     # The block also holds a copy of the thetas, so that no two threads write to one cache line.
@@ -213,7 +216,7 @@ cdef void reinforce_task(void* argument, index task, index _worker, Interrupt* i
     g.episode, g.stale = <int32_t*>(g.carry + 6 * room), <index*>(g.carry + 7 * room)
     g.stamp = g.stale + runs * O if job.lazily else NULL
     g.tape = new_tape(NULL, job.most, runs * job.episodes, w.ragged)
-    g.first_key, g.keys = first * job.keys, job.keys
+    g.first_key, g.keys, g.endless = first * job.keys, job.keys, job.endless + first
     g.runs, g.cells, g.by_pair = runs, cells, not job.rule.returns
     memcpy(seed, job.seeds + task * SEED_WORDS, sizeof(seed))
     memcpy(g.theta, job.theta + first * size, 8 * runs * size)
@@ -225,10 +228,14 @@ cdef void reinforce_task(void* argument, index task, index _worker, Interrupt* i
                 &w.policy, logits_of(&w.policy, g.theta + run * size, 0, O, g.work.logits),
                 g.work.gap + run * cells, g.work.pi + run * cells,
             )
-        if not play(w, &g, seed, interrupt):
-            job.failed = True
+        unfinished = play(w, &g, seed, interrupt)
+        if stopped(interrupt, cells):
             break
         credit(&job.rule, &g.tape, g.carry, g.sums)
+        for e in range(unfinished):  # their runs stop where they are
+            run = g.episode[e] if runs > 1 else 0
+            job.endless[first + run] = g.update
+            fill(g.sums + run * cells, cells, 0)
         if A == 4:
             update(w, &g, 4, job.step_sizes[g.update] / job.episodes)
         else:

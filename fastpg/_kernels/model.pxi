@@ -11,7 +11,7 @@ cpdef enum Wanted:
 
 cpdef enum Status:
     ACCEPTED
-    IMPROVABLE  # the promise on the gradient holds, but something else deserves more care
+    IMPROVABLE  # no warning is due, but more care may gain digits
     INACCURATE
     NOT_FINITE
     BAD_THETA
@@ -20,13 +20,17 @@ cpdef enum Status:
 cpdef enum Field:  # of a report
     OBJECTIVE
     OBJECTIVE_ERROR
+    OBJECTIVE_SIZE  # Σ d·π·|reward|, before rewards of both signs can cancel it
     GRADIENT_SIZE
     GRADIENT_ERROR
     TERM_SIZE  # max |d·π·advantage|, before features and observations can cancel it
     TERM_ERROR
     ADVANTAGE_SIZE
     ADVANTAGE_ERROR
-    SPREAD  # max d·π·(1 − π): the size of a term whose advantage is 1
+    UNIT_TERM  # max d·π·(1 − π): the size of a term whose advantage is 1
+    # An error that all entries share, however small they are. Elimination leaves none.
+    OCCUPANCY_NOISE
+    VALUE_NOISE
     STATUS
     FIELDS
 
@@ -40,7 +44,9 @@ cdef struct Model:
     double offset  # taken out of `offset_rewards`, which it leaves smaller everywhere
     double reward_size, offset_reward_size  # the largest of each
     double rounding, depth  # a solve's relative error is EPS·(rounding + depth / 2) at most
+    double objective_tolerance  # for the bound on the error of J
     bint ends, noisy
+    bint small  # few enough states for the last rung of the ladder
     bint even  # the states have values of much the same size
     bint spread_start  # the start's `evenness` alone sets the tolerance of an iteration
     bint bare_table  # a table of logits, one row for each state, with no mask and no entropy
@@ -101,7 +107,7 @@ cdef struct Work:
     const double *next_out
     int64_t *waiting
     uint8_t *anchored  # states that are made absorbing
-    double discount  # of the factors, and −1 when there are none
+    double discount, lost  # of the flows; and 1 − discount, with all its digits
     index threads
 
 
@@ -137,35 +143,51 @@ cdef inline real visit_error(const Model* m, real rounding, const real* d) noexc
     return rounding + smaller(steps, constant(d, m.depth)) * (EPS / 2)
 
 
-cdef Status judge(const Model* m, double* report, index stride, Wanted wanted) noexcept nogil:
-    """Rate one policy's report, whose fields lie `stride` apart."""
-    cdef double[<int>FIELDS] r
-    cdef double total = 0
-    cdef index i
-    if report[<int>STATUS * stride] == <int>BAD_THETA:
+cdef inline Status rate_objective(const Model* m, const double* report, index step) noexcept nogil:
+    cdef double size = fabs(report[<int>OBJECTIVE * step])
+    cdef double error = report[<int>OBJECTIVE_ERROR * step]
+    if error <= m.objective_tolerance * size + 1e-300:
+        return ACCEPTED
+    if error > 1e-12 * report[<int>OBJECTIVE_SIZE * step]:
+        return INACCURATE
+    # The rewards cancel, down to their rounding. The bound is then some 100 times the true error,
+    # and what lies within it is taken for zero. Only a small model can afford more digits.
+    return INACCURATE if m.small and 100 * TOLERANCE * size < error < size / 4 else IMPROVABLE
+
+
+cdef inline Status rate(double size, double error, double zero) noexcept nogil:
+    """An answer that cannot be told from 0, with an error below `zero`, is no fault."""
+    if error <= TOLERANCE * size + 1e-300:
+        return ACCEPTED
+    return IMPROVABLE if size <= 4 * error and error <= zero else INACCURATE
+
+
+cdef inline Status worse(Status a, Status b) noexcept nogil:
+    return a if a > b else b
+
+
+cdef Status judge(const Model* m, double* report, index step, Wanted wanted) noexcept nogil:
+    """Rate one policy's report, whose fields lie `step` apart."""
+    if report[<int>STATUS * step] == <int>BAD_THETA:
         return BAD_THETA
-    for i in range(<int>STATUS):
-        r[i] = report[i * stride]
-        total += r[i] * 0
-    cdef double size = r[<int>TERM_SIZE], error = r[<int>TERM_ERROR]
+    cdef double size = report[<int>TERM_SIZE * step], error = report[<int>TERM_ERROR * step]
+    cdef double gradient_size = report[<int>GRADIENT_SIZE * step]
+    cdef double gradient_error = report[<int>GRADIENT_ERROR * step]
+    cdef double advantage_size = report[<int>ADVANTAGE_SIZE * step]
+    cdef double advantage_error = report[<int>ADVANTAGE_ERROR * step]
+    cdef double total = report[<int>OBJECTIVE * step] + report[<int>OBJECTIVE_ERROR * step]
+    total += (size + error) + (gradient_size + gradient_error) + (advantage_size + advantage_error)
     # A horizon's sum over time cancels in float64; all else that is zero is so to double-double.
-    cdef double zero = r[<int>SPREAD] * m.reward_size * (TOLERANCE if m.horizon else 1e-22)
-    cdef bint rough_advantage = r[<int>ADVANTAGE_ERROR] > TOLERANCE * r[<int>ADVANTAGE_SIZE]
-    cdef Status status = ACCEPTED
-    if total != 0:
-        status = NOT_FINITE
-    elif wanted == ADVANTAGE:
-        status = IMPROVABLE if rough_advantage else ACCEPTED
-    elif error > TOLERANCE * size + 1e-300:
-        status = IMPROVABLE if size <= 4 * error and error <= zero else INACCURATE
-    elif wanted == DETAILS and rough_advantage:
-        status = IMPROVABLE
-    elif m.careful_first and (
-        r[<int>OBJECTIVE_ERROR] > TOLERANCE * fabs(r[<int>OBJECTIVE])
+    cdef double zero = m.reward_size * (TOLERANCE if m.horizon else 1e-22)
+    cdef Status status = rate_objective(m, report, step)
+    if wanted == GRADIENT or wanted == DETAILS:
+        status = worse(status, rate(size, error, zero * report[<int>UNIT_TERM * step]))
         # Where features cancel the terms, digits to spare keep their sum accurate too.
-        or r[<int>GRADIENT_ERROR] > 10 * TOLERANCE * r[<int>GRADIENT_SIZE] + 1e-299
-        and error > TOLERANCE / 50 * size
-    ):
-        status = IMPROVABLE
-    report[<int>STATUS * stride] = <int>status
+        if m.careful_first and gradient_error > 10 * TOLERANCE * gradient_size + 1e-299:
+            status = worse(status, IMPROVABLE if error > TOLERANCE / 50 * size else ACCEPTED)
+    if wanted >= DETAILS:
+        status = worse(status, rate(advantage_size, advantage_error, zero))
+    if total * 0 != 0:
+        status = NOT_FINITE
+    report[<int>STATUS * step] = <int>status
     return status

@@ -6,8 +6,8 @@ cdef inline real residual(real high, real low, real here, real paid) noexcept no
 
 
 cdef inline double mean_residual(
-    const Rows* outcomes, index pair, const double* paid, double reward, double here,
-    const double* high, const double* low, double* each,
+    const Rows* outcomes, index pair, const double* paid, double reward, double gain,
+    double here, const double* high, const double* low, double* each,
 ) noexcept nogil:
     cdef index j, k, first = outcomes.start[pair], last = outcomes.start[pair + 1]
     cdef index vectors = vectors_in(high, last - first)
@@ -18,13 +18,14 @@ cdef inline double mean_residual(
         k = first + j * WIDTH
         deltas = residual(
             gather(high, column + k), gather(low, column + k), splat(here),
-            (<const lanes*>(paid + k))[0] if paid else splat(reward),
+            ((<const lanes*>(paid + k))[0] if paid else splat(reward)) - gain,
         )
         totals += (<const lanes*>(outcomes.value + k))[0] * deltas
         if each:
             (<lanes*>(each + k))[0] = deltas
     for k in range(first + vectors * WIDTH, last):
-        delta = residual(high[column[k]], low[column[k]], here, paid[k] if paid else reward)
+        delta = (paid[k] if paid else reward) - gain
+        delta = residual(high[column[k]], low[column[k]], here, delta)
         total += outcomes.value[k] * delta
         if each:
             each[k] = delta
@@ -55,17 +56,19 @@ def residuals(
     double gamma,
     const double[:, :] here not None,
     const double[:, :] ahead not None,
+    const double[:] gain,
     const double[:, :] carry=None,
     double[:, ::1] noise=None,
 ):
-    """The mean of δ = r + γ·ahead(s′) − here(s) + carry(s′) for each time and pair.
+    """The mean of δ = r − gain(s) + γ·ahead(s′) − here(s) + carry(s′) for each time and pair.
 
+    With no `gain`, the rewards are left out too.
     Given `noise`, fill it with p·(δ − mean) for each outcome, and return the variances instead.
     """
     cdef Memory memory = Memory()
     cdef Rows outcomes = rows_of(memory, model.outcomes)
-    cdef const double* paid = <double*>memory.hold(model.varying_rewards)
-    cdef const double* reward = <double*>memory.hold(model.reward)
+    cdef const double* paid = NULL if gain is None else <double*>memory.hold(model.varying_rewards)
+    cdef const double* reward = NULL if gain is None else <double*>memory.hold(model.reward)
     cdef index t, s, i, k, n = model.n, A = model.actions
     cdef double* high = memory.take(n + 1)
     cdef double* low = memory.take(n + 1)
@@ -84,7 +87,10 @@ def residuals(
                 each = &noise[t, 0]
             for s in range(n):
                 for i in range(s * A, (s + 1) * A):
-                    mean = mean_residual(&outcomes, i, paid, reward[i], here[t, s], high, low, each)
+                    mean = mean_residual(
+                        &outcomes, i, paid, reward[i] if reward else 0, gain[s] if reward else 0,
+                        here[t, s], high, low, each,
+                    )
                     k = outcomes.start[i]
                     result[t, i] = mean if not each else spread_about(
                         mean, outcomes.value + k, each + k, outcomes.start[i + 1] - k

@@ -144,7 +144,7 @@ cdef Status evaluate_horizon_precisely(
     cdef double* ahead = w.logit_error
     cdef const double* pi
     cdef double weight, top, drift
-    cdef Twofold mean, objective = Twofold(0, 0)
+    cdef Twofold mean, objective = Twofold(0, 0), centres = objective
     set_precise_policy(m, w)
     drift = sweep_forward(m, w, w.d, m.rounding * EPS, interrupt)
     cdef Twofold centre = Twofold(commonest_reward(m, w), 0)
@@ -169,38 +169,40 @@ cdef Status evaluate_horizon_precisely(
             if advantages:
                 for a in range(A):
                     advantages[(t * n + s) * A + a] = w.delta[a] - top
+        centres = plus(times(centres, m.gamma), centre)
         later, now, later_error, now_error = now, later, now_error, later_error
         if stopped(interrupt, 30 * m.outcomes.start[n * A]):
             return ACCEPTED
 
-    weight = centre.high * summed(w.d, m.length)
-    top = fabs(weight) * drift
+    top = 0
     for s in range(n):
-        add_to(&objective, times(later[s], m.start[s]))
+        add_to(&objective, times(plus(later[s], centres), m.start[s]))
         top += m.start[s] * later_error[s]
-    offer_objective(w, objective.high + objective.low + weight, top)
+    offer_objective(w, objective.high + objective.low, top)
     apply_theorem_precisely(m, w, w.d, w.d_error)
     return judge(m, w.report, 1, wanted)
 
 
-cdef inline void offer_objective(Work* w, double objective, double error) noexcept nogil:
-    error += 2 * EPS * fabs(objective)
-    if error < w.report[<int>OBJECTIVE_ERROR]:
-        w.report[<int>OBJECTIVE], w.report[<int>OBJECTIVE_ERROR] = objective, error
-
-
-cdef void flow_imbalance(
-    const Model* m, Work* w, const double* source, const Twofold* d, Twofold* out
+cdef void precise_residual(
+    const Model* m, Work* w, bint transposed, const double* b, const Twofold* x, Twofold* out,
+    double* size,
 ) noexcept nogil:
-    """out = source − Mᵀ·d, for the flows of the iterative solver."""
-    cdef index s, k, first
-    cdef Twofold flow, lost
-    for s in range(m.length):
-        out[s] = Twofold(source[s] if s < m.n else 0, 0)
+    """Add b − M·x or b − Mᵀ·x to `out`, and its terms' sizes to `size`, for an iterative solver."""
+    cdef index s, j, k, first
+    cdef Twofold flow, total
     for s in range(m.n):
-        first, lost = row_start(&m.pattern, s), times(d[s], w.leak[s])
+        first, total = row_start(&m.pattern, s), minus(Twofold(b[s], 0), times(x[s], w.leak[s]))
+        size[s] += fabs(b[s]) + w.pivot[s] * fabs(x[s].high)
         for k in range(first, row_start(&m.pattern, s + 1)):
-            flow = times(d[s], w.flow[k])
-            add_to(out + column_of(&m.pattern, first, k), flow)
-            add_to(&lost, flow)
-        out[s] = minus(out[s], lost)
+            j = column_of(&m.pattern, first, k)
+            if j >= m.n:
+                continue
+            if transposed:  # what leaves one state enters the other, to the last digit
+                flow = times(x[s], w.flow[k])
+                add_to(out + j, flow)
+                add_to(&total, Twofold(-flow.high, -flow.low))
+                size[j] += fabs(flow.high)
+            else:
+                add_to(&total, times(minus(x[j], x[s]), w.flow[k]))
+                size[s] += w.flow[k] * fabs(x[j].high)
+        out[s] = plus(out[s], total)

@@ -43,7 +43,8 @@ class Learner:
         group: int,
         most: int,
         lazily: bool,
-    ) -> _Floats | None: ...
+        endless: _Ints,
+    ) -> _Floats: ...
     def actor_critic(
         self,
         thetas: _Floats,
@@ -56,7 +57,7 @@ class Learner:
         critics: _Floats,
         memories: _Floats,
         average: bool,
-    ) -> _Floats | None: ...
+    ) -> _Floats: ...
 
 def credit_recorded(
     rule: Any,
@@ -72,6 +73,7 @@ def residuals(
     gamma: float,
     here: _Floats,
     ahead: _Floats,
+    gain: _Floats | None,
     carry: _Floats | None = None,
     noise: _Floats | None = None,
 ) -> _Floats: ...

@@ -6,7 +6,8 @@ cdef struct Pass:
     const Model* m
     Work* w
     index parts
-    double rounding, level, residual
+    double rounding, residual
+    Solved values
 
 
 cdef inline void assemble_rows(
@@ -22,7 +23,7 @@ cdef inline void assemble_rows(
                 prefetch(w.next_out + s * A * WIDTH + i)
         mix_rewards(m, w, <real*>w.reward, A, s)
         discount = 0 if w.anchored[s] else w.discount
-        leak[s] = constant(leak, 1 - discount)
+        leak[s] = constant(leak, 1 if w.anchored[s] else w.lost)
         if is_one_front(m):
             row = <real*>w.factors + s * stride
             set_flow(m, w, &m.moves, A, s, discount, row, m.width)
@@ -72,12 +73,14 @@ cdef void assemble_part(void* job, index part, index _worker, Interrupt* _watch)
     assemble(p.m, p.w, p.w.leak, p.m.n * part // p.parts, p.m.n * (part + 1) // p.parts)
 
 
-cdef void factor(const Model* m, Work* w, real* leak, double discount, Interrupt* interrupt) noexcept nogil:
+cdef void factor(
+    const Model* m, Work* w, real* leak, double discount, double lost, Interrupt* interrupt
+) noexcept nogil:
     """Form the flows at this discount, and factor them if the solver is a direct one."""
     cdef index s, stride = front_stride(leak, m.width)
     cdef real* factors = <real*>w.factors
-    cdef Pass job = Pass(m, w, 8 * w.threads, 0, 0, 0)
-    w.discount = discount
+    cdef Pass job = Pass(m, w, 8 * w.threads, 0, 0, Solved(0, 0, 0))
+    w.discount, w.lost = discount, lost
     if w.threads > 1:
         run_tasks(assemble_part, &job, job.parts, w.threads, interrupt)
     else:
@@ -91,8 +94,6 @@ cdef void factor(const Model* m, Work* w, real* leak, double discount, Interrupt
         eliminate_fronts(
             &m.fronts, m.n, <real*>w.flow, leak, factors, <real*>w.stack, w.waiting, interrupt
         )
-    if interrupt.halted:
-        w.discount = -1
 
 
 cdef void solve(const Model* m, Work* w, bint transposed, real* x) noexcept nogil:
@@ -132,7 +133,7 @@ cdef double bound_growth(
     const Model* m, Work* w, bint transposed, double* growth, index side, Interrupt* interrupt
 ) noexcept nogil:
     """Set a bound on M⁻¹·1, or on M⁻ᵀ·1, and return its largest entry: infinite on failure."""
-    cdef Solved rough = Solved(0, 0)
+    cdef Solved rough = Solved(0, 0, 0)
     cdef index s
     if transposed or m.gamma == 1:
         fill(growth, m.n, 1)
@@ -181,7 +182,7 @@ cdef void set_occupancy(
     cdef index s
     if m.budget:
         for s in range(m.n):
-            d_error[s] *= residual
+            d[s], d_error[s] = larger(constant(d, 0), d[s]), d_error[s] * residual
     else:
         fill_padded(d_error, m.length)
     error = visit_error(m, rounding, d)
@@ -191,17 +192,21 @@ cdef void set_occupancy(
         for s in range(m.n):
             d[s], d_error[s] = d[s] * scale, d_error[s] * scale
     for s in range(m.n):
-        d_error[s] += magnitude(d[s]) * error
+        d_error[s] += d[s] * error
+    if real is double:
+        for s in range(m.n if m.budget else 0):
+            if d_error[s] > TOLERANCE * d[s]:
+                w.report[<int>OCCUPANCY_NOISE] = max(d_error[s], w.report[<int>OCCUPANCY_NOISE])
 
 
-cdef real solve_values(
+cdef Solved solve_values(
     const Model* m, Work* w, real* v, real rounding, Interrupt* interrupt
 ) noexcept nogil:
-    """Set v, less the level that is returned, and its error."""
+    """Set v, less the level of an iteration, and its error."""
     cdef real* v_error = <real*>w.v_error
     cdef real* size = <real*>w.reward_size
-    cdef real gain = constant(v, 0), gain_error = gain, level = gain
-    cdef Solved solved = Solved(0, INFINITY)
+    cdef real gain = constant(v, 0), gain_error = gain
+    cdef Solved solved = Solved(0, INFINITY if m.budget else 0, 0)
     cdef double noise, growth
     cdef index s
     if m.class_count:
@@ -225,8 +230,22 @@ cdef real solve_values(
             solved = solve_iteratively(m, w, False, v, ITERATION_TOLERANCE / growth, 1, interrupt)
         for s in range(m.n):
             v_error[s] *= solved.residual + noise
-        level = solved.level
-    return level
+        w.report[<int>VALUE_NOISE] = largest(v_error, m.length)
+    return solved
+
+
+cdef void correct_objective(const Model* m, Work* w, Solved values, double rounding) noexcept nogil:
+    """J = start·v + d·(r − M·v) for any v, so the errors of two iterations only multiply."""
+    cdef const double* residual = w.krylov + (KRYLOV_VECTORS + 1) * m.length
+    cdef double term, objective = 0, lost = 0, error = 0, size = w.report[<int>OBJECTIVE_SIZE]
+    cdef index s
+    for s in range(m.n if values.scale else 0):
+        term = m.start[s] * (w.v[s] + values.level) + w.d[s] * residual[s] * values.scale
+        objective, lost = objective + term, lost + lost_in_sum(objective, term)
+        error += w.d_error[s] * values.residual
+        size += w.d[s] * fabs(w.v[s])
+    if values.scale and not (m.offset or m.class_count):  # v would leave out a part of J
+        offer_objective(w, objective + lost, error + max(4 * EPS, rounding / 4) * size)
 
 
 cdef void solve_part(void* job, index part, index _worker, Interrupt* interrupt) noexcept nogil:
@@ -235,9 +254,9 @@ cdef void solve_part(void* job, index part, index _worker, Interrupt* interrupt)
     if part == 0:
         p.residual = find_visits(p.m, p.w, p.w.d, bound, interrupt)
         return
-    p.level = solve_values(p.m, p.w, p.w.v, p.rounding, interrupt)
     if p.m.budget and not bound:  # the values take less time than the visits
         bound_growth(p.m, p.w, True, p.w.d_error, 1, interrupt)
+    p.values = solve_values(p.m, p.w, p.w.v, p.rounding, interrupt)
 
 
 cdef void back_up(const Model* m, Work* w, real* q, index first, index last) noexcept nogil:
@@ -274,26 +293,30 @@ cdef void evaluate_stationary(
     cdef real* d = <real*>w.d
     cdef real* v = <real*>w.v
     cdef real level = constant(d, 0)
-    cdef Pass job = Pass(m, w, 8 * w.threads, lane_at(&rounding, 0)[0], 0, 0)
+    cdef Pass job = Pass(m, w, 8 * w.threads, lane_at(&rounding, 0)[0], 0, Solved(0, 0, 0))
     cdef index s
     if real is double:  # lanes never have other anchors
         memset(w.anchored, 0, m.n)
     w.anchored[0] = m.class_count > 0
-    factor(m, w, <real*>w.leak, m.gamma, interrupt)
+    factor(m, w, <real*>w.leak, m.gamma, 1 - m.gamma, interrupt)
     if interrupt.halted:
         return
-    if w.threads > 1 and wanted != OBJECTIVE_ONLY and not m.class_count:
+    cdef bint side_by_side = w.threads > 1 and wanted != OBJECTIVE_ONLY and not m.class_count
+    if side_by_side:
         run_tasks(solve_part, &job, 2, w.threads, interrupt)
-        set_occupancy(m, w, d, rounding, job.residual)
-        level = constant(d, job.level)
     else:
-        set_occupancy(m, w, d, rounding, find_visits(m, w, d, True, interrupt))
-        if wanted != OBJECTIVE_ONLY:
-            level = solve_values(m, w, v, rounding, interrupt)
+        job.residual = find_visits(m, w, d, True, interrupt)
+    set_occupancy(m, w, d, rounding, job.residual)
     report_objective(m, w, d, <real*>w.d_error)
+    cdef bint rough = m.budget and rate_objective(m, w.report, 1) != ACCEPTED
+    if not side_by_side and (wanted != OBJECTIVE_ONLY or rough and job.residual < INFINITY):
+        job.values = solve_values(m, w, v, rounding, interrupt)
+    if rough:
+        correct_objective(m, w, job.values, job.rounding)
     if wanted == OBJECTIVE_ONLY:
         return
 
+    level = constant(d, job.values.level)
     if m.ends:
         v[m.n], (<real*>w.v_error)[m.n] = -level, magnitude(level) * rounding
     if w.threads > 1:

@@ -20,13 +20,16 @@ def equivalent_actions(
 def collapse(start: _Ints, column: _Ints, value: _Floats, weight: _Floats) -> _Floats: ...
 def round_trips(start: _Ints, column: _Ints, value: _Floats, back: _Floats) -> _Floats: ...
 def returns(lengths: _Ints, rewards: _Floats, gamma: float) -> tuple[_Floats, _Floats]: ...
+def net_inflow(start: _Ints, column: _Ints, probability: _Floats, mass: _Floats) -> _Floats: ...
 def back_up(
     start: _Ints,
     column: _Ints,
     probability: _Floats,
     reward: _Floats,
+    reward_low: _Floats,
     gamma: float,
     v: _Floats,
+    v_low: _Floats,
     best: _Ints,
 ) -> None: ...
 def group_into_fronts(

@@ -223,27 +223,71 @@ def returns(const int64_t[::1] lengths not None, const double[::1] rewards not N
     return np.asarray(by_episode), np.asarray(by_time)
 
 
+def net_inflow(
+    const int64_t[::1] start not None,
+    const int32_t[::1] column not None,
+    const double[::1] probability not None,
+    const double[:, ::1] mass not None,
+):
+    """What enters each state less what leaves it, when this mass (n, A) takes one step.
+
+    Each flow is rounded once and counted at both of its ends, so no mass is made or lost.
+    Returns the two halves of a double-double.
+    """
+    cdef index s, a, k, A = mass.shape[1]
+    cdef double[:, ::1] net = np.zeros((mass.shape[0] + 1, 2))
+    cdef Twofold* total = <Twofold*>&net[0, 0]
+    cdef double flow
+    with nogil:
+        for s in range(mass.shape[0]):
+            for a in range(A):
+                for k in range(start[s * A + a], start[s * A + a + 1]):
+                    flow = exact_product(mass[s, a], probability[k]).high
+                    add_to(total + column[k], Twofold(flow, 0))
+                    add_to(total + s, Twofold(-flow, 0))
+    return np.asarray(net)[: mass.shape[0]].T
+
+
 def back_up(
     const int64_t[::1] start not None,
     const int32_t[::1] column not None,
     const double[::1] probability not None,
     const double[:, ::1] reward not None,
+    const double[:, ::1] reward_low not None,
     double gamma,
     double[:, ::1] v not None,
+    double[:, ::1] v_low not None,
     int64_t[:, ::1] best not None,
 ):
-    """Fill in each row of v from the next one, as max_a R + γ·P·v, with the actions that do it."""
-    cdef index t, s, a, k, A = reward.shape[1]
-    cdef double q, top
+    """Fill in each row of v from the next one, as max_a R + γ·P·v, with the actions that do it.
+
+    The values are double-doubles, but an action that clearly loses is only tried in float64.
+    """
+    cdef index t, s, a, i, k, A = reward.shape[1]
+    cdef double[::1] at_most = np.empty(A)
+    cdef double q, size, at_least
+    cdef Twofold top, total, mass
     with nogil:
         for t in range(best.shape[0] - 1, -1, -1):
             for s in range(reward.shape[0]):
-                top = -INFINITY
+                at_least, top = -INFINITY, Twofold(-INFINITY, 0)
                 for a in range(A):
-                    q = 0
-                    for k in range(start[s * A + a], start[s * A + a + 1]):
+                    i, q, size = s * A + a, 0, fabs(reward[s, a])
+                    for k in range(start[i], start[i + 1]):
                         q += probability[k] * v[t + 1, column[k]]
-                    q = reward[s, a] + gamma * q
-                    if q > top and start[s * A + a] < start[s * A + a + 1]:
-                        top, best[t, s] = q, a
-                v[t, s] = top
+                        size += probability[k] * fabs(v[t + 1, column[k]])
+                    q = reward[s, a] + gamma * q if start[i] < start[i + 1] else -INFINITY
+                    at_most[a], at_least = q + 1e-13 * size, max(at_least, q - 1e-13 * size)
+                for a in range(A):
+                    if at_most[a] < at_least:
+                        continue
+                    total = mass = Twofold(0, 0)
+                    for k in range(start[s * A + a], start[s * A + a + 1]):
+                        i = column[k]
+                        add_to(&total, times(Twofold(v[t + 1, i], v_low[t + 1, i]), probability[k]))
+                        add_to(&mass, Twofold(probability[k], 0))
+                    total = times(over_mass(total, mass), gamma)
+                    total = plus(total, Twofold(reward[s, a], reward_low[s, a]))
+                    if total.high > top.high or total.high == top.high and total.low > top.low:
+                        top, best[t, s] = total, a
+                v[t, s], v_low[t, s] = top.high, top.low

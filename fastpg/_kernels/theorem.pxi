@@ -144,15 +144,17 @@ cdef inline void weigh_actions(
     """∂J/∂logit(o, a) = Σ_s d(s)·Pr(o|s)·π(a|o)·(Q(s, a) − Σ_b π(b|o)·Q(s, b)), with its error.
 
     Q is taken relative to the likeliest action, so that a saturated policy cancels nothing.
+    The advantage that is kept leaves out the step's own entropy, which depends on the observation.
     """
     cdef real* report = <real*>w.report
     cdef real* delta = <real*>w.delta
     cdef real* slack = <real*>w.slack
     cdef real* advantage = <real*>w.advantage
     cdef real zero = constant(d, 0)
-    cdef real term_size = zero, term_error = zero, spread = zero, poison = zero
+    cdef real term_size = zero, term_error = zero, unit_term = zero, poison = zero
     cdef real advantage_size = zero, advantage_error = zero
-    cdef real top, top_error, top_equivalent, mean, mean_error, rest, mass, doubt, value, error
+    cdef real top, top_error, top_equivalent, mean, mean_error, mean_gap
+    cdef real rest, mass, doubt, value, error
     cdef const real* q
     cdef const real* q_error
     cdef const real* pi
@@ -175,20 +177,21 @@ cdef inline void weigh_actions(
                     top = if_equal(gap[a], zero, q[a], top)
                     top_error = if_equal(gap[a], zero, q_error[a], top_error)
                     top_equivalent = if_equal(gap[a], zero, constant(d, equivalent_action[a]), top_equivalent)
-            mean = mean_error = rest = zero
+            mean = mean_error = mean_gap = rest = zero
             for a in range(A):
                 value = constant(d, equivalent_action[a])
                 delta[a] = if_equal(value, top_equivalent, zero, q[a] - top)
                 slack[a] = if_equal(value, top_equivalent, zero, q_error[a] + top_error)
                 rest += if_equal(value, top_equivalent, zero, pi[a])
-                if entropy:
-                    value = gap[a] * entropy
-                    delta[a] -= value
-                    slack[a] -= value * rounding
-                    term_size = larger(-value * mass * pi[a], term_size)
+                if entropy:  # its terms, τ·d·π·(1 − π − log π), may cancel the others
+                    mean_gap += pi[a] * gap[a]
+                    slack[a] -= gap[a] * entropy * rounding
+                    value = (constant(d, 1) - pi[a] - gap[a]) * entropy
+                    term_size = larger(value * mass * pi[a], term_size)
+                    advantage_size = larger(constant(d, entropy), advantage_size)
                 mean = mean + pi[a] * delta[a] if a else pi[a] * delta[a]
                 mean_error = mean_error + pi[a] * slack[a] if a else pi[a] * slack[a]
-            spread = larger(mass * rest, spread)
+            unit_term = larger(mass * rest, unit_term)
             poison += mean * mass + mean_error
             for a in range(A):
                 value, error = delta[a] - mean, slack[a] + mean_error
@@ -196,6 +199,8 @@ cdef inline void weigh_actions(
                     advantage[s * A + a] += value * share
                     advantage_size = larger(magnitude(value), advantage_size)
                     advantage_error = larger(error, advantage_error)
+                if entropy:
+                    value += (mean_gap - gap[a]) * entropy
                 error = pi[a] * (mass * error + doubt * magnitude(value))
                 value = pi[a] * value * mass
                 (<real*>w.by_logit)[cell + a] += value
@@ -204,7 +209,7 @@ cdef inline void weigh_actions(
                 term_error = larger(error, term_error)
     report[<int>TERM_SIZE], report[<int>TERM_ERROR] = term_size, term_error + poison * 0.0
     report[<int>ADVANTAGE_SIZE], report[<int>ADVANTAGE_ERROR] = advantage_size, advantage_error
-    report[<int>SPREAD] = spread
+    report[<int>UNIT_TERM] = unit_term
 
 
 cdef void apply_theorem(
@@ -257,6 +262,14 @@ cdef void report_objective(
     cdef real* report = <real*>w.report
     report[<int>OBJECTIVE] = dot(d, <real*>w.reward, m.length)
     report[<int>OBJECTIVE_ERROR] = dot(d_error, <real*>w.reward_size, m.length)
+    report[<int>OBJECTIVE_SIZE] = dot(d, <real*>w.reward_size, m.length)
     if m.offset:
         report[<int>OBJECTIVE] += summed(d, m.length) * m.offset
         report[<int>OBJECTIVE_ERROR] += summed(d_error, m.length) * fabs(m.offset)
+        report[<int>OBJECTIVE_SIZE] += summed(d, m.length) * fabs(m.offset)
+
+
+cdef inline void offer_objective(Work* w, double objective, double error) noexcept nogil:
+    error += 2 * EPS * fabs(objective)
+    if error < w.report[<int>OBJECTIVE_ERROR]:
+        w.report[<int>OBJECTIVE], w.report[<int>OBJECTIVE_ERROR] = objective, error

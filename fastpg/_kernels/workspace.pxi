@@ -6,7 +6,6 @@ cdef class Workspace:
     cdef const Model* m
     cdef Memory memory, model_memory
     cdef double* advantage
-    cdef bint loaded
 
     def __dealloc__(self):
         free(self.w.careful)
@@ -50,7 +49,7 @@ cdef class Workspace:
             w.stack = memory.take(count * m.fronts.stack_size)
             w.local = memory.take(2 * count * m.fronts.largest)
             w.waiting = <int64_t*>memory.take(m.fronts.count)
-        w.discount, w.threads = -1, 1
+        w.threads = 1
         return 0
 
     cdef array_of(self, const double* x, tuple shape):
@@ -65,49 +64,36 @@ cdef class Workspace:
         return 0
 
     def load(self, theta):
-        """Take the policy at theta, keeping the factors if they are that policy's."""
-        cdef index size = self.m.policy.size
-        cdef bint same = self.loaded and theta.size == size
-        if not same or memcmp(data(theta), self.w.theta, 8 * size):
-            self.put(theta, self.w.theta, size)
-            self.w.discount = -1
-        elif self.m.policy.features.value or largest(
-            self.w.gap, padded(self.m.policy.observations * self.m.actions)
-        ) > 16:
-            self.w.discount = -1  # the fast path's probabilities may have lost digits
-        self.loaded = True
+        """Take the policy at theta, with each probability right to its last digits."""
+        self.put(theta, self.w.theta, self.m.policy.size)
         with nogil:
             set_precise_policy(self.m, &self.w)
-        fill(self.w.report, <int>FIELDS, 0)
 
     def load_probabilities(self, pi):
         """Take π(a|o) as given; it may rule actions out."""
         self.put(pi, self.w.pi, self.m.policy.observations * self.m.actions)
-        self.w.discount, self.loaded = -1, False
         self.put(pi - pi.max(1, keepdims=True), self.w.gap, pi.size)  # it marks the likeliest
         mix_observations(self.m, &self.w, self.w.pi)
 
     def probabilities(self):
         return self.array_of(self.w.pi, (self.m.policy.observations, self.m.actions))
 
-    def factor(self, double discount, const uint8_t[::1] anchored not None):
+    def factor(self, double discount, double lost, const uint8_t[::1] anchored not None):
         """Prepare to solve with I − discount·P_π, in which the anchored states absorb."""
         cdef Interrupt interrupt
         if self.m.horizon:
             raise TypeError("a horizon has sweeps, and no solves")
-        if discount == self.w.discount and memcmp(&anchored[0], self.w.anchored, self.m.n) == 0:
-            return
         memcpy(self.w.anchored, &anchored[0], self.m.n)
         start_listening(&interrupt)
         with nogil:
-            factor(self.m, &self.w, self.w.leak, discount, &interrupt)
+            factor(self.m, &self.w, self.w.leak, discount, lost, &interrupt)
         raise_if_stopped(&interrupt)
 
     def solve(self, double[:, ::1] rows not None, bint transposed, double tolerance):
         """Solve for each row in place. Return the levels to add, or None if a solve stalled."""
         cdef index i, n = self.m.n
         cdef double* x = self.w.v
-        cdef Solved solved = Solved(0, 0)
+        cdef Solved solved = Solved(0, 0, 0)
         cdef Interrupt interrupt
         cdef double[::1] levels = np.zeros(len(rows))
         start_listening(&interrupt)
@@ -150,21 +136,27 @@ cdef class Workspace:
                 by_state[2, s] = rounding_noise(self.m, &self.w, s, &delta[s, 0])
         return np.asarray(delta), np.asarray(error), *np.asarray(by_state)
 
-    def imbalance(self, const double[::1] source not None, double[:, ::1] d not None):
-        """source − Mᵀ·d, for a double-double d, when the solver is iterative."""
-        cdef double[:, ::1] out = np.empty((self.m.length, 2))
+    def residual(self, const double[::1] b not None, double[:, ::1] x not None, bint transposed):
+        """b − M·x or b − Mᵀ·x, for a double-double x (n, 2); and the size of each entry's terms."""
+        cdef double[:, ::1] out = np.zeros((self.m.length, 2))
+        cdef double[::1] size = np.zeros(self.m.length)
         with nogil:
-            flow_imbalance(self.m, &self.w, &source[0], <Twofold*>&d[0, 0], <Twofold*>&out[0, 0])
-        return np.asarray(out)[: self.m.n].sum(1)
+            precise_residual(
+                self.m, &self.w, transposed, &b[0], <Twofold*>&x[0, 0], <Twofold*>&out[0, 0],
+                &size[0],
+            )
+        return np.asarray(out)[: self.m.n].sum(1), np.asarray(size)[: self.m.n]
 
-    def conclude(self, q, q_error, weight, weight_error, Wanted wanted):
-        """Apply the theorem. Returns the report, without an objective, gradient and advantage."""
+    def conclude(self, q, q_error, weight, weight_error, objective, Wanted wanted):
+        """Apply the theorem, given J with its error and size. Returns report, ∇J and advantage."""
         cdef const Model* m = self.m
         cdef Work* w = &self.w
         self.put(q, w.q, m.n * m.actions)
         self.put(q_error, w.q_error, m.n * m.actions)
         self.put(weight, w.d, m.n)
         self.put(weight_error, w.d_error, m.n)
+        fill(w.report, <int>FIELDS, 0)
+        self.put(objective, w.report + <int>OBJECTIVE, 3)
         w.advantage = self.advantage
         with nogil:
             apply_theorem_precisely(m, w, w.d, w.d_error)
@@ -183,10 +175,10 @@ cdef class Workspace:
         start_listening(&interrupt)
         w.advantage = self.advantage
         with nogil:
-            w.report[<int>STATUS] = 0
+            fill(w.report, <int>FIELDS, 0)
             w.report[<int>STATUS] = <int>evaluate_carefully(m, w, wanted, &interrupt)
         free(w.careful)
-        w.careful, w.discount = NULL, -1
+        w.careful = NULL
         raise_if_stopped(&interrupt)
         return (
             self.array_of(w.report, (<int>FIELDS,)),

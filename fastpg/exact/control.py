@@ -1,4 +1,4 @@
-"""The best that any policy can do: policy iteration, or backward induction."""
+"""`optimal`: the best that any policy can do."""
 
 from dataclasses import dataclass
 
@@ -6,22 +6,14 @@ import numpy as np
 
 from fastpg._kernels import tables
 from fastpg.arguments import as_instance
-from fastpg.arrays import BoolArray, FloatArray, IntArray
-from fastpg.errors import ModelError, UnderflowError
+from fastpg.arrays import FloatArray, IntArray
+from fastpg.errors import ModelError, UnderflowError, holding_warnings
+from fastpg.exact.policy_iteration import PayingLoopError, endless_under, policy_iteration
 from fastpg.model.criteria import AverageReward, Criterion, Discounted, FiniteHorizon, as_criterion
-from fastpg.model.graphs import recurrent_classes, steps_to
+from fastpg.model.graphs import steps_to, steps_to_end, surely_ending
 from fastpg.model.mdp import MDP
-from fastpg.model.policies import PolicyTable, TabularSoftmax
 from fastpg.model.restricted import RestrictedMDP, reachable_part, valued_part
-from fastpg.model.sparse import Sparse
 from fastpg.resources import require_memory
-from fastpg.solvers.choice import SolverChoice
-from fastpg.solvers.compiled import CompiledProblem
-from fastpg.solvers.ladder import Wanted
-from fastpg.solvers.refinement import Refinement
-from fastpg.solvers.system import PolicySystem
-
-TIE = 1e-13  # an improvement below this share of the values is rounding
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,13 +33,11 @@ class Optimum:
 
 def optimal(mdp: MDP, criterion: Criterion) -> Optimum:
     """The optimum over all policies that see the state; at γ = 1, over those that end episodes."""
-    mdp, criterion = (
-        as_instance("mdp", mdp, MDP, "an MDP, such as problem.mdp"),
-        as_criterion(criterion),
-    )
-    if isinstance(criterion, AverageReward) or criterion.gamma == 1:
-        reachable_part(mdp, criterion)
-    model = valued_part(mdp, criterion)
+    mdp = as_instance("mdp", mdp, MDP, "an MDP, such as problem.mdp")
+    criterion = as_criterion(criterion)
+    if isinstance(criterion, AverageReward):
+        reachable_part(mdp, criterion)  # which refuses a task that can end
+    model = _ending_part(mdp) if criterion == Discounted(1) else valued_part(mdp, criterion)
     if isinstance(criterion, FiniteHorizon):
         v, actions = _backward_induction(model, criterion)
         worth = v[0]
@@ -58,147 +48,73 @@ def optimal(mdp: MDP, criterion: Criterion) -> Optimum:
     return Optimum(float(mdp.start[model.states] @ worth), model.expand_values(v), chosen)
 
 
+def _ending_part(mdp: MDP) -> RestrictedMDP:
+    """The states and actions from which some policy is sure to end the episode."""
+    model = valued_part(mdp, Discounted(0))
+    if not model.endless.any():
+        return model
+    safe = surely_ending(model.outcomes, model.available)
+    doomed = ~safe.any(1) & (mdp.start[model.states] > 0)
+    if doomed.any():
+        raise ModelError(
+            f"With gamma = 1 every episode must end, but from {model.name(doomed)} no policy is "
+            "sure to. Use gamma < 1, FiniteHorizon or AverageReward, or list absorbing states in "
+            "`terminal`."
+        )
+    return model.restricted(safe.any(1), safe)
+
+
 def _backward_induction(
     model: RestrictedMDP, criterion: FiniteHorizon
 ) -> tuple[FloatArray, IntArray]:
     horizon, outcomes = criterion.horizon, model.outcomes
-    require_memory(40 * horizon * model.mdp.n_states, f"A policy for each of {horizon:,} steps")
-    v, actions = np.zeros((horizon + 1, model.n + 1)), np.zeros((horizon, model.n), np.int64)
-    stride = max(1, int(2e7 / len(outcomes.value)))  # Ctrl-C is heard between calls
+    require_memory(48 * horizon * model.mdp.n_states, f"A policy for each of {horizon:,} steps")
+    v, low = np.zeros((2, horizon + 1, model.n + 1))
+    actions = np.zeros((horizon, model.n), np.int64)
+    stride = max(1, int(1e7 / len(outcomes.value)))  # Ctrl-C is heard between calls
     for last in range(horizon, 0, -stride):
         first = max(last - stride, 0)
         tables.back_up(
-            outcomes.start, outcomes.column, outcomes.value, model.reward, criterion.gamma,
-            v[first : last + 1], actions[first:last],
+            outcomes.start, outcomes.column, outcomes.value, model.reward, model.reward_low,
+            criterion.gamma, v[first : last + 1], low[first : last + 1], actions[first:last],
         )  # fmt: skip
-    return v[:-1, :-1], actions
-
-
-class _PayingLoopError(Exception):
-    """Its argument marks the states from which a policy never ends, and gains by that."""
-
-
-def _solvers(model: RestrictedMDP, criterion: Criterion) -> SolverChoice:
-    model.observation_matrix, model.noisy = Sparse.one_hot(np.arange(model.n), model.n), False
-    return SolverChoice(
-        CompiledProblem(model, criterion, PolicyTable(TabularSoftmax(), model.available), 0.0)
-    )
+    return v[:-1, :-1].copy(), actions
 
 
 def _stationary_optimum(
     model: RestrictedMDP, criterion: Criterion
 ) -> tuple[RestrictedMDP, tuple[FloatArray, FloatArray, IntArray]]:
     """The states whose optimum exists, and their worth, values and actions."""
-    solvers, uniform = _solvers(model, criterion), model.available / model.available.sum(1)[:, None]
+    uniform = model.available / model.available.sum(1)[:, None]
     try:
         try:
-            worth, v, pi = _policy_iteration(solvers, uniform)
+            best = policy_iteration(model, criterion, uniform)
         except UnderflowError:
             # Some policy on the way takes longer than float64 counts. A discount cuts that short.
-            pi = _policy_iteration(_solvers(model, Discounted(1 - 1e-8)), uniform)[2]
+            with holding_warnings():
+                pi = policy_iteration(model, Discounted(1 - 1e-8), uniform).pi
             if model.ends:
-                pi = np.where(_endless(model, pi)[:, None], uniform, pi)
-            worth, v, pi = _policy_iteration(solvers, pi)
+                pi = np.where(endless_under(model, pi)[:, None], uniform, pi)
+            best = policy_iteration(model, criterion, pi)
     except UnderflowError:
         raise ModelError("The values of near-optimal policies overflow. Use gamma < 1.") from None
-    except _PayingLoopError as loop:
+    except PayingLoopError as loop:
         bounded = steps_to(model.successors[0], np.append(loop.args[0], False))[:-1] < 0
         if model.mdp.start[model.states[~bounded]].any():
             raise ModelError(
                 f"The optimum is unbounded: from {model.name(loop.args[0])} a policy can go round "
                 "a loop that pays, for ever. Use gamma < 1, FiniteHorizon or AverageReward."
             ) from None
-        keep = model.mask(bounded)
-        return _stationary_optimum(
-            RestrictedMDP(model.mdp, keep, keep / max(keep.sum(), 1)), criterion
-        )
-    return model, (worth, v, _deterministic(solvers.compiled, pi))
+        return _stationary_optimum(model.restricted(bounded, model.available), criterion)
+    must_end = criterion == Discounted(1)
+    return model, (best.worth, best.v, _deterministic(model, best.pi, must_end))
 
 
-def _policy_iteration(
-    solvers: SolverChoice, pi: FloatArray
-) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Each state's worth and value, and the best policy.
-
-    A state changes only for a strict gain. So at γ = 1, a policy that ends can lead to one that
-    never does only through a loop that pays.
-    """
-    compiled, model = solvers.compiled, solvers.compiled.model
-    barred, sure = np.where(model.available, 0, -np.inf), np.arange(model.actions)
-    seen, precisely = set(), False
-    while True:
-        reward = np.einsum("sa,sa->s", pi, model.reward)
-        try:
-            with np.errstate(all="ignore"):
-                worth, v, gains = _evaluate(solvers, pi, reward, precisely)
-        except UnderflowError:
-            if compiled.gamma == 1 and not compiled.class_count and _endless(model, pi).any():
-                raise _PayingLoopError(_endless(model, pi)) from None
-            raise
-        gains += barred
-        seen.add(hash(pi.tobytes()))
-        following = np.where(gains.max(1, keepdims=True) > 0, gains.argmax(1)[:, None] == sure, pi)
-        if hash(following.tobytes()) not in seen:  # only rounding can make it cycle
-            pi = following
-        elif precisely or np.abs(v).max() <= 300 * np.abs(reward).max():
-            return worth, v, pi
-        else:  # values this large hide small advantages
-            seen, precisely = set(), True
-
-
-def _evaluate(
-    solvers: SolverChoice, pi: FloatArray, reward: FloatArray, precisely: bool
-) -> tuple[FloatArray, FloatArray, FloatArray]:
-    """Each state's worth and value, and by how much each action beats the policy and rounding."""
-    compiled, model = solvers.compiled, solvers.compiled.model
-    classes = recurrent_classes(_graph(model, pi)) if compiled.class_count else None
-    system = PolicySystem(solvers, probabilities=pi, classes=classes)
-    v = system.deviation(reward) if compiled.class_count else system.solve(reward, compiled.gamma)
-    # Under average reward, what is paid on the way into a class must not hide what is paid in it.
-    lasting = system.recurrent if compiled.class_count else slice(None)
-    if precisely:
-        refined = Refinement(system, Wanted.DETAILS).solution()
-        v = refined.v
-        gains = refined.advantage - TIE * (abs(reward[lasting]).max() + TIE * abs(v[lasting]).max())
-    else:
-        q = model.reward + compiled.gamma * system.ahead(v)
-        # Elimination keeps each value's own digits, so it can rank actions far from any reward.
-        scale = np.abs(v[lasting]).max() if system.solver.iterative or compiled.class_count else 0
-        noise = TIE * (np.abs(q) + np.abs(model.reward) + scale)
-        gains = q - noise - np.einsum("sa,sa->s", pi, q + noise)[:, None]
-    if not np.isfinite(gains).all():
-        raise UnderflowError
-    if not compiled.class_count:
-        return v, v, gains
-    # The gain comes first, and the differential value only ranks the actions that keep it.
-    gain = system.limit(reward)
-    prospect = np.where(model.available, system.ahead(gain) - gain[:, None], -np.inf)
-    tie = 10 * TIE * system.class_sums(system.stationary * np.abs(reward)).max()
-    if prospect.max() > tie:
-        return gain, v, prospect - tie
-    return gain, v, np.where(prospect < -tie, -np.inf, gains)
-
-
-def _steps_to_end(model: RestrictedMDP, pi: FloatArray) -> IntArray:
-    return steps_to(_graph(model, pi), np.arange(model.n + 1) == model.n)
-
-
-def _endless(model: RestrictedMDP, pi: FloatArray) -> BoolArray:
-    return _steps_to_end(model, pi)[:-1] < 0
-
-
-def _graph(model: RestrictedMDP, pi: FloatArray) -> Sparse:
-    """Where each state can lead under this policy."""
-    taken = model.outcomes.filtered(np.repeat(pi.ravel() > 0, model.outcomes.lengths))
-    return Sparse(taken.start[:: model.actions], taken.column, taken.value, model.n + 1)
-
-
-def _deterministic(compiled: CompiledProblem, pi: FloatArray) -> IntArray:
+def _deterministic(model: RestrictedMDP, pi: FloatArray, must_end: bool) -> IntArray:
     """Where all actions tie, any will do; but at γ = 1 it must lead towards the end."""
-    model, outcomes = compiled.model, compiled.model.outcomes
-    if compiled.gamma < 1 or compiled.class_count or (pi.max(1) == 1).all():
+    if not must_end or (pi.max(1) == 1).all():
         return pi.argmax(1)
-    steps = _steps_to_end(model, pi)
+    steps, outcomes = steps_to_end(model.graph(pi > 0)), model.outcomes
     nearest = np.full(pi.size, np.inf)
     np.minimum.at(nearest, outcomes.row_of_entries(), steps[outcomes.column])
     return np.where(pi > 0, nearest.reshape(pi.shape), np.inf).argmin(1)

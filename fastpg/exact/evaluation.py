@@ -1,20 +1,26 @@
 """Everything that one exact evaluation knows."""
 
+import math
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from fastpg.arguments import as_instance
 from fastpg.arrays import FloatArray
-from fastpg.errors import UnderflowError
+from fastpg.errors import ModelError, UnderflowError
 from fastpg.model.policies import entropy_rewards
+from fastpg.model.scores import centred
 from fastpg.resources import require_memory
-from fastpg.solvers.ladder import STATUS, Field, Status, Wanted, solve
-from fastpg.solvers.refinement import Refinement, Solution
-from fastpg.solvers.system import PolicySystem
-
-if TYPE_CHECKING:
-    from fastpg.exact.problem import Problem
+from fastpg.solvers import decimals
+from fastpg.solvers.choice import TOLERANCE
+from fastpg.solvers.compiled import CompiledProblem
+from fastpg.solvers.core import core_of
+from fastpg.solvers.ladder import PolicyLadder, Rounded, Status, joined, rounded
+from fastpg.solvers.refinement import Solution
+from fastpg.solvers.solution import STATUS, Field, Wanted, raise_or_warn, solve
+from fastpg.solvers.system import EPS, PolicySystem
+from fastpg.solvers.timeline import Timeline
 
 
 class Evaluation:
@@ -30,21 +36,28 @@ class Evaluation:
         where no value exists.
     """
 
-    def __init__(self, problem: "Problem", theta: FloatArray, solution: Solution) -> None:
+    def __init__(self, problem: Any, theta: FloatArray, solution: Solution) -> None:
         self.problem, self.theta, self._solution = problem, theta.copy(), solution
         self._batch = theta.shape[: -len(problem.theta_shape)]
-        self.objective: Any = problem._field(theta, solution, Field.OBJECTIVE)
+        self.objective: Any = report_field(solution, Field.OBJECTIVE, self._batch)
         self.gradient: FloatArray = solution.gradient.reshape(theta.shape)
-        self.gradient_error: Any = problem._field(theta, solution, Field.GRADIENT_ERROR)
+        self.gradient_error: Any = report_field(solution, Field.GRADIENT_ERROR, self._batch)
         self.probabilities = self._shaped(solution.probabilities)
-        self.occupancy = self._shaped(problem._solvers.compiled.model.expand(solution.occupancy))
 
     def _shaped(self, rows: FloatArray) -> FloatArray:
         return rows.reshape(self._batch + rows.shape[1:])
 
     @property
     def _thetas(self) -> FloatArray:
-        return self.theta.reshape(-1, self.problem._table.size)
+        return self.theta.reshape(len(self._solution.report), core_of(self.problem).table.size)
+
+    @cached_property
+    def occupancy(self) -> FloatArray:
+        core, d = core_of(self.problem), self._solution.occupancy
+        for i in self._solution.report[:, Field.OCCUPANCY_NOISE].nonzero()[0]:
+            ladder = PolicyLadder(core.solvers, self._thetas[i])
+            d[i] = ladder.solved(lambda timeline: timeline.occupancy[0])
+        return self._shaped(core.compiled.model.expand(d))
 
     @cached_property
     def state_distribution(self) -> FloatArray:
@@ -53,101 +66,82 @@ class Evaluation:
 
     @cached_property
     def v(self) -> FloatArray:
-        horizon = self.problem._solvers.compiled.horizon
-        return self._on_all_states(self._sweep(False) if horizon else self._values[0], -1)
+        solvers = core_of(self.problem).everywhere
+        if solvers.compiled.horizon:
+            return self._on_all_states(self._sweep(advantages=False), -1)
+        v, _, noise = self._everywhere
+        self._require_memory(v.size)
+        for i in noise.nonzero()[0]:
+            mend_small_values(PolicyLadder(solvers, self._thetas[i]), v[i], noise[i])
+        return self._on_all_states(v, -1)
 
     @cached_property
     def advantage(self) -> FloatArray:
-        compiled = self.problem._everywhere.compiled
-        model = compiled.model
-        advantage = self._sweep(True) if compiled.horizon else self._values[1]
+        compiled = core_of(self.problem).everywhere.compiled
+        advantage = self._sweep(advantages=True) if compiled.horizon else self._everywhere[1]
+        self._require_memory(advantage.size * (4 if compiled.entropy else 1))
         if compiled.entropy:
-            advantage = advantage.copy()
-            for row, theta in zip(advantage, self._thetas, strict=True):
-                row += self._entropy_advantage(theta)
-        return self._on_all_states(advantage * model.available, -2)
+            bonus = entropy_advantage(compiled, self._thetas, self._solution.probabilities)
+            advantage = advantage + (bonus[:, None] if compiled.horizon else bonus)
+        return self._on_all_states(advantage, -2)
 
     @cached_property
     def q(self) -> FloatArray:
         mdp = self.problem.mdp
-        return np.where(
-            mdp.available & ~mdp.terminal[:, None], self.v[..., None] + self.advantage, 0
-        )
+        v, advantage = self.v, self.advantage
+        self._require_memory(advantage.size)
+        q = v[..., None] + advantage
+        q[..., ~mdp.available | mdp.terminal[:, None]] = 0
+        return q
 
-    def _entropy_advantage(self, theta: FloatArray) -> FloatArray:
-        """What the engine's advantage lacks of E[−τ·log π(a|o) | s, a], less its mean."""
-        solvers = self.problem._everywhere
-        compiled, system = solvers.compiled, PolicySystem(solvers, theta)
-        observation_matrix, pi = compiled.model.observation_matrix.csr, system.pi
-        bonus = entropy_rewards(compiled.table, theta, compiled.entropy)
-        given_action = np.divide(
-            observation_matrix @ (pi * bonus),
-            system.action_probabilities,
-            out=observation_matrix @ bonus,
-            where=system.action_probabilities > 0,
-        )
-        if compiled.horizon:
-            return given_action - (observation_matrix @ np.sum(pi * bonus, 1))[:, None]
-        counted = 1 if compiled.recurrent is None else compiled.recurrent[:, None]
-        centre = (observation_matrix @ np.sum(pi * bonus, 1))[:, None]
-        return given_action - centre - counted * (observation_matrix @ bonus - centre)
+    def _require_memory(self, entries: int) -> None:
+        share = self.problem.mdp.n_states / core_of(self.problem).everywhere.compiled.model.n
+        require_memory(8 * entries * share, f"A table of {entries:,} values")
 
     @cached_property
-    def _values(self) -> tuple[FloatArray, FloatArray]:
-        """v and the advantage of each theta, on every state that has them."""
-        own, solvers = self.problem._solvers, self.problem._everywhere
-        if solvers.compiled.recurrent is None:
-            solution = self._solution
-            if solvers is not own:
-                solution = solve(solvers, self._thetas, Wanted.ADVANTAGE)
-                solution.v[solution.report[:, STATUS] >= Status.NOT_FINITE] = np.nan
-                solution.advantage[np.isnan(solution.v)] = np.nan
-            v, advantage = solution.v, solution.advantage
-        else:
-            model = solvers.compiled.model
-            v = np.full((len(self._thetas), model.n), np.nan)
-            advantage = np.full((*v.shape, model.actions), np.nan)
+    def _everywhere(self) -> tuple[FloatArray, FloatArray, FloatArray]:
+        """v, the advantage and the noise in v for each theta, on every state that has them."""
+        core, solution = core_of(self.problem), self._solution
+        solvers, model = core.everywhere, core.compiled.model
+        noise = solution.report[:, Field.VALUE_NOISE]
+        if solvers.compiled.recurrent is not None:
+            self._require_memory(2 * len(noise) * solvers.compiled.model.reward.size)
+            v = np.empty((len(noise), solvers.compiled.model.n))
+            advantage = np.empty((*v.shape, model.actions))
             for i, theta in enumerate(self._thetas):
-                try:
-                    with np.errstate(all="ignore"):
-                        refined = Refinement(
-                            PolicySystem(solvers, theta), Wanted.DETAILS
-                        ).solution()
-                except UnderflowError:
-                    continue
-                v[i], advantage[i] = refined.v, refined.advantage
-        # Where J depends on a state, the first solve gave its advantage all the care it needs.
-        model, recurrent = own.compiled.model, own.compiled.recurrent
-        if (solvers is not own or recurrent is not None) and model.start.any():
-            among = slice(None) if recurrent is None else recurrent
-            places = np.searchsorted(solvers.compiled.model.states, model.states[among])
-            advantage[:, places] = self._solution.advantage[:, among]
-            if recurrent is None:
-                v[:, places] = self._solution.v
-        return v, advantage
+                v[i], advantage[i] = _differential_values(PolicyLadder(solvers, theta))
+            return v, advantage, 0 * noise
+        if solvers is core.solvers:
+            return solution.v, solution.advantage, noise
+        whole = solve(solvers, self._thetas, Wanted.ADVANTAGE)
+        lost = whole.report[:, STATUS] >= Status.NOT_FINITE
+        raise_or_warn(whole.report[~lost], Wanted.ADVANTAGE)
+        whole.v[lost], whole.advantage[lost] = np.nan, np.nan
+        if model.start.any():  # the first solve gave these states all the care that J needs
+            places = np.searchsorted(solvers.compiled.model.states, model.states)
+            whole.v[:, places], whole.advantage[:, places] = solution.v, solution.advantage
+        return (
+            whole.v,
+            whole.advantage,
+            np.maximum(noise, whole.report[:, Field.VALUE_NOISE]) * ~lost,
+        )
 
     def _sweep(self, advantages: bool) -> FloatArray:
-        solvers = self.problem._everywhere
-        horizon, mdp = solvers.compiled.horizon, self.problem.mdp
-        size = len(self._thetas) * horizon * mdp.n_states * (mdp.n_actions if advantages else 1)
-        require_memory(24 * size, f"The values at each of {horizon:,} steps")
-        shape = (horizon, solvers.compiled.model.n, mdp.n_actions)[: 2 + advantages]
+        solver = core_of(self.problem).everywhere.first
+        horizon, model = solver.compiled.horizon, solver.compiled.model
+        shape = (horizon, model.n, model.actions) if advantages else (horizon, model.n)
+        size = 24 * len(self._thetas) * math.prod(shape) / model.n * model.mdp.n_states
+        require_memory(size, f"The values at each of {horizon:,} steps")
         tables = np.empty((len(self._thetas), *shape))
         for table, theta in zip(tables, self._thetas, strict=True):
-            system = PolicySystem(solvers, theta)
-            system.space().sweep(table)
+            PolicySystem(solver, theta).workspace.sweep(table)
+        if advantages:
+            tables *= model.available
         return tables
 
     def _on_all_states(self, table: FloatArray, axis: int) -> FloatArray:
-        return self._shaped(self.problem._everywhere.compiled.model.expand_values(table, axis))
-
-    @cached_property
-    def _system(self) -> PolicySystem:
-        """The policy's linear algebra, with this evaluation's factors if they are still held."""
-        return PolicySystem(self.problem._solvers, self.theta)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_dynamics"}
+        model = core_of(self.problem).everywhere.compiled.model
+        return self._shaped(model.expand_values(table, axis))
 
     def __repr__(self) -> str:
         if self._batch:
@@ -158,3 +152,68 @@ class Evaluation:
             f"Evaluation(objective={self.objective:.10g}, "
             f"max|gradient|={np.abs(self.gradient).max():.4g} ± {self.gradient_error:.0e})"
         )
+
+
+def report_field(solution: Solution, field: Field, batch: tuple[int, ...]) -> Any:
+    """One number of the report for each theta: a float, or an array for a batch."""
+    column = solution.report[:, field]
+    return column.reshape(batch).copy() if batch else float(column[0])
+
+
+def solution_of(evaluation: Evaluation) -> Solution:
+    return evaluation._solution
+
+
+def as_evaluation(evaluation: object) -> Evaluation:
+    evaluation = as_instance("evaluation", evaluation, Evaluation, "a result of problem.evaluate")
+    if evaluation.theta.shape != evaluation.problem.theta_shape:
+        raise ModelError("evaluation is of a batch, and this call takes that of one theta.")
+    return evaluation
+
+
+def entropy_advantage(compiled: CompiledProblem, thetas: FloatArray, pi: FloatArray) -> FloatArray:
+    """E[−τ·log π(a|o) | s, a] less its mean, as (runs, n, A): what a `Solution` leaves out."""
+    model, matrix = compiled.model, compiled.model.observation_matrix
+    bonus = entropy_rewards(compiled.table, thetas, compiled.entropy).reshape(pi.shape)
+    bonus, chance = bonus[:, matrix.column], pi[:, matrix.column]
+    if model.noisy:  # weigh the observations by their posterior, given the action
+        share, first = matrix.value[:, None], matrix.start[:-1]
+        weight = np.maximum(chance, 1e-300) * share
+        bonus = np.add.reduceat(weight * bonus, first, 1) / np.add.reduceat(weight, first, 1)
+        chance = np.add.reduceat(chance * share, first, 1)
+    return (bonus - np.sum(chance * bonus, -1, keepdims=True)) * model.available
+
+
+def mend_small_values(ladder: PolicyLadder, v: FloatArray, noise: float) -> None:
+    """Solve again for the values that lie under a noise which all of them share."""
+    compiled = ladder.compiled
+    drowned = noise > TOLERANCE * (np.abs(v) + np.abs(compiled.model.reward).min(1))
+
+    def plain_values(timeline: Timeline) -> tuple[FloatArray, FloatArray]:
+        rewards = compiled.model.reward[timeline.state] + timeline.system.bonus[timeline.seen]
+        plain, size = (timeline.values(timeline.mean(x)[None])[0] for x in (rewards, abs(rewards)))
+        return plain, timeline.system.solver.rounding * EPS * size
+
+    if drowned.any() and not compiled.class_count:  # differential values have no small ones
+        plain, error = ladder.solved(plain_values)
+        np.copyto(v, plain, where=drowned & (error < noise))
+
+
+def _differential_values(ladder: PolicyLadder) -> tuple[Any, ...]:
+    """v and the advantage under average reward, with transient states or several classes."""
+    compiled = ladder.compiled
+
+    def in_floats(timeline: Timeline) -> Rounded:
+        v, q = timeline.own_values_and_q
+        advantage = centred(timeline.system.action_probabilities, q[0]) * compiled.model.available
+        scale = compiled.reward_size + np.abs(v).max()
+        return joined(rounded(v[0], scale), rounded(advantage, scale, compiled.entropy))
+
+    def in_decimals(system: decimals.DecimalSystem, _logits: Any) -> tuple[Any, ...]:
+        solution = system.solution()
+        return solution.v[0], solution.advantage[0]
+
+    try:
+        return ladder.guarded("A value or an advantage", in_floats, ladder.in_decimals(in_decimals))
+    except UnderflowError:
+        return np.nan, np.nan

@@ -81,7 +81,7 @@ class Entries:
         for fixed, cells, values, ranks in self._groups:
             wanted = np.zeros(count, np.int64)
             for axis in np.flatnonzero(fixed):
-                wanted += where[axis] * np.int64(self._strides[axis])
+                wanted += where[axis].astype(np.int64) * self._strides[axis]
             i = np.searchsorted(cells, wanted).clip(max=len(cells) - 1)
             newer = (cells[i] == wanted) & (ranks[i] > rank)
             value[newer], rank[newer] = values[i[newer]], ranks[i[newer]]

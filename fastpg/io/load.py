@@ -13,7 +13,7 @@ from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
 from fastpg.io.cassandra import Parser
 from fastpg.model.criteria import Criterion, Discounted, as_criterion
-from fastpg.model.mdp import MDP
+from fastpg.model.mdp import MDP, labelled
 from fastpg.model.sparse import Sparse
 from fastpg.model.validation import check_rewards, distributions
 from fastpg.resources import require_memory
@@ -98,7 +98,7 @@ def _model(file: Parser, episodic: bool) -> MDP:
         origin = np.arange(S)
     else:
         seen = _distributions(file, "o")
-        arrivals = moves.column * np.int64(A) + action
+        arrivals = moves.column.astype(np.int64) * A + action
         _check_size(file, seen.lengths[arrivals].sum(), "T with O")
         first, sights = seen.entries_of(arrivals)  # each move, with each observation that follows
         move = np.repeat(np.arange(len(arrivals)), np.diff(first))
@@ -133,4 +133,4 @@ def _model(file: Parser, episodic: bool) -> MDP:
     )
     paid = scipy.sparse.csr_array(moves.with_values(rewards).csr)
     mdp = MDP(moves.csr, paid, start, terminal=~active & episodic, observations=observation_matrix)
-    return mdp._label(states, names["actions"], names.get("observations", states))
+    return labelled(mdp, states, names["actions"], names.get("observations", states))

@@ -3,41 +3,68 @@
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastpg.arguments import as_count, as_generator, as_indices, as_instance, as_number, as_workers
 from fastpg.arrays import FloatArray, IntArray
-from fastpg.errors import ModelError, UnderflowError
+from fastpg.errors import ModelError, holding_warnings, warn
 from fastpg.exact.problem import Problem, as_problem
-from fastpg.learning.methods import Method, step_sizes
-from fastpg.learning.runs import GROUP, SATURATED, Runs, check_finite, diverged, runs_for
+from fastpg.learning.methods import GradientAscent, Method, OnlineActorCritic, Reinforce, step_sizes
+from fastpg.learning.runs import GROUP, ExactRuns, Runs, SteppedRuns, Stop
+from fastpg.learning.sampled_runs import ActorCriticRuns, ReinforceRuns
 from fastpg.resources import cpu_count, in_order, require_memory, shares
+from fastpg.sampling.estimators import ActionValue, model_words
 from fastpg.sampling.monte_carlo import seeds_for
+from fastpg.solvers.choice import THREAD_COST
+from fastpg.solvers.core import core_of
+
+CAUSES = {
+    Stop.OVERFLOW: "theta is no longer finite",
+    Stop.SATURATED: "the policy became so saturated that the way out of some states underflows",
+    Stop.ENDLESS: "the episodes of one update went on for tens of millions of steps",
+    Stop.CRITIC_OVERFLOW: "the critic is no longer finite, so reduce critic_step_size too",
+}
+STRETCH_COST = 2e9  # multiply-adds between two looks at Ctrl-C and the progress bar
+HELD_ENTRIES = 2**23  # of theta, in the snapshots of one stretch
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Optimization:
     """The final `theta`, and the exact J after each of `recorded_steps` steps in `objectives`.
 
-    `converged` says whether the tolerance was met. A batch's axes come first.
+    `converged` says whether the tolerance was met. A run that `diverged` stopped there, and its
+    objectives are nan from then on. A batch's axes come first.
     """
 
     theta: FloatArray
     objectives: FloatArray
     recorded_steps: IntArray
     converged: Any
+    diverged: Any
 
     def __repr__(self) -> str:
-        first, last = self.objectives[..., 0].mean(), self.objectives[..., -1].mean()
-        runs = np.size(self.converged)
+        healthy = self.objectives[~np.asarray(self.diverged)]
+        first, last = healthy[..., 0].mean(), healthy[..., -1].mean()
         state = f"converged={self.converged}"
         if np.ndim(self.converged):
-            state = f"mean of {runs:,} runs, {np.sum(self.converged):,} converged"
+            state = f"mean of {len(healthy):,} runs, {np.sum(self.converged):,} converged"
+        if np.any(self.diverged):
+            state += f", {np.sum(self.diverged):,} more diverged"
         steps = self.recorded_steps[-1]
-        return f"Optimization(objective {first:.6g} → {last:.6g} in {steps:,} steps, {state})"
+        return f"Optimization(objective {first:.6g} to {last:.6g} in {steps:,} steps, {state})"
+
+
+class Outcome(NamedTuple):
+    """How some runs went, with one row for each; and the warnings that they gave."""
+
+    thetas: FloatArray
+    objectives: FloatArray
+    stop: IntArray
+    stopped_at: IntArray
+    warnings: list[Warning]
 
 
 def optimize(
@@ -54,6 +81,7 @@ def optimize(
     """Take `steps` steps from theta. A batch of thetas makes independent runs.
 
     tolerance: stop a run once max|∇J| is at most this. Sampled methods look at recorded steps only.
+        `NaturalAscent` goes on until no log-probability rises faster than this either.
     record: the step numbers at which to record J. By default there are up to 1,001, evenly spaced,
         and fewer where J costs more than a step.
     workers: a thread count or an Executor; a seed gives the same bits for any.
@@ -62,63 +90,97 @@ def optimize(
     method = as_instance(
         "method", method, Method, "one of fastpg.optimizers, such as GradientAscent(0.1)"
     )
-    steps, table = as_count("steps", steps, 0, 10**15), problem._table
+    steps, table = as_count("steps", steps, 0, 10**15), core_of(problem).table
     tolerance = -1.0 if tolerance is None else as_number("tolerance", tolerance, 0)
     theta = table.read(theta, batch=True)
-    table.check(theta)
-    thetas = theta.reshape(-1, table.size)
-    if not len(thetas):
+    count = theta.size // table.size
+    if not count:
         raise ModelError("theta is an empty batch. Give at least one.")
-    seeds = seeds_for(generator, len(thetas))
-    runs = runs_for(problem, method)(problem, method, thetas, seeds, tolerance)
-    record_at = (
-        _record_steps(runs, steps) if record is None else as_indices("record", record, steps + 1)
-    )
-    record_at = np.unique(np.append(record_at, [0, steps]))
-    require_memory(24 * len(thetas) * len(record_at), "The record of the objectives")
+    require_memory(56 * theta.size + 1000 * count, f"A batch of {count:,} runs")
+    thetas, seeds = table.checked(theta).reshape(count, -1), seeds_for(generator, count)
+    runs = _runs_for(problem, method)(problem, method, thetas, seeds, tolerance)
+    if record is None:
+        record = _record_steps(runs, steps)
+    record_at = np.unique(np.append(as_indices("record", record, steps + 1), [0, steps]))
+    require_memory(32 * count * len(record_at), "The record of the objectives")
 
     if isinstance(workers, Executor):
-        lists = {
-            k: step_sizes(k, x, 0, steps)
-            for k, x in vars(method).items()
-            if k.endswith("step_size") and callable(x)
-        }
-        groups = shares(max(len(thetas) // GROUP, 1), len(thetas) * steps * runs.step_cost / 20)
-        cuts = [GROUP * first for first, _ in groups[1:]]
-        tasks = [
-            (problem, replace(method, **lists), *part, tolerance, record_at)
-            for part in zip(np.split(thetas, cuts), np.split(seeds, cuts), strict=True)
-        ]
-        parts = zip(*in_order(workers, _run_remotely, tasks), strict=True)
-        thetas, objectives, stopped_at = (np.concatenate(part) for part in parts)
+        outcome = _share_out(workers, runs, seeds, record_at)
     else:
-        repays = len(thetas) * steps * runs.step_cost > 2e6
-        thetas, objectives, stopped_at = _run(
-            runs, record_at, workers or (cpu_count() if repays else 1), True
-        )
+        repays_threads = count * steps * runs.step_cost > THREAD_COST
+        outcome = _run(runs, record_at, workers or (cpu_count() if repays_threads else 1), True)
+    return _result(outcome, record_at, theta.shape[: -len(table.shape)], table.shape)
 
-    converged = stopped_at >= 0
-    if converged.all():  # the record ends where the last run did
-        kept = np.append(record_at[:-1] < stopped_at.max(), True)
-        record_at, objectives = (
-            np.append(record_at[kept][:-1], stopped_at.max()),
-            objectives[:, kept],
+
+def _runs_for(problem: Problem, method: Method) -> type[Runs]:
+    compiled = core_of(problem).compiled
+    if isinstance(method, OnlineActorCritic):
+        return ActorCriticRuns
+    if isinstance(method, Reinforce):
+        words = model_words(method.estimator)
+        needs_more_than_v = "optimal" in words or (
+            words and isinstance(method.estimator, ActionValue)
         )
-    batch = theta.shape[: -len(table.shape)]
+        return SteppedRuns if compiled.class_count or needs_more_than_v else ReinforceRuns
+    has_direction = isinstance(method, GradientAscent) or compiled.tabular
+    return ExactRuns if compiled.careful_first and has_direction else SteppedRuns
+
+
+def _result(
+    outcome: Outcome, record_at: IntArray, batch: tuple[int, ...], shape: tuple[int, ...]
+) -> Optimization:
+    thetas, objectives, stop, stopped_at, warnings = outcome
+    converged, diverged = stop == Stop.CONVERGED, stop > Stop.CONVERGED
+    if diverged.any():
+        run = int(diverged.argmax())
+        cause = f"by step {stopped_at[run]:,}: {CAUSES[stop[run]]}. Use a smaller step_size."
+        if diverged.all():
+            raise ModelError(f"{'Every run' if batch else 'The run'} diverged {cause}")
+        warnings.append(
+            RuntimeWarning(
+                f"{diverged.sum():,} of {len(stop):,} runs diverged and were stopped: see "
+                f"`diverged`. The first did so {cause}"
+            )
+        )
+    with holding_warnings() as kinds:  # several workers may have given the same one
+        for warning in warnings:
+            warn(warning)
+    for warning in kinds:
+        warn(warning)
+    if stop.all():  # the record ends where the last run did
+        end = stopped_at.max()
+        kept = np.append(record_at[:-1] < end, True)
+        record_at, objectives = np.append(record_at[kept][:-1], end), objectives[:, kept]
+    flags = [x.reshape(batch) if batch else bool(x[0]) for x in (converged, diverged)]
     return Optimization(
-        thetas.reshape(theta.shape),
-        objectives.reshape(*batch, -1),
-        record_at,
-        converged.reshape(batch) if batch else bool(converged[0]),
+        thetas.reshape(batch + shape), objectives.reshape(*batch, -1), record_at, *flags
     )
 
 
 def _record_steps(runs: Runs, steps: int) -> IntArray:
     count = 1000
     if not runs.records_freely:  # a small share of the work, or a few milliseconds
-        cost = runs.problem._solvers.current.cost
+        cost = runs.core.solvers.first.cost
         count = int(min(count, max(0.2 * steps * runs.step_cost / cost, min(2e7 / cost, 20), 1)))
     return np.arange(0, steps, max(1, -(-steps // count)))
+
+
+def _share_out(executor: Executor, runs: Runs, seeds: Any, record_at: IntArray) -> Outcome:
+    steps, count = int(record_at[-1]), len(runs.thetas)
+    lists = {  # a function may not pickle
+        name: step_sizes(name, x, 0, steps)
+        for name, x in vars(runs.method).items()
+        if name.endswith("step_size") and callable(x)
+    }
+    groups = shares(max(count // GROUP, 1), count * steps * runs.step_cost / 20)
+    cuts = [GROUP * first for first, _ in groups[1:]]
+    tasks = [
+        (runs.problem, replace(runs.method, **lists), *part, runs.tolerance, record_at)
+        for part in zip(np.split(runs.thetas, cuts), np.split(seeds, cuts), strict=True)
+    ]
+    *arrays, warnings = zip(*in_order(executor, _run_remotely, tasks), strict=True)
+    thetas, objectives, stop, stopped_at = map(np.concatenate, arrays)
+    return Outcome(thetas, objectives, stop, stopped_at, [x for part in warnings for x in part])
 
 
 def _run_remotely(
@@ -128,37 +190,31 @@ def _run_remotely(
     seeds: Any,
     tolerance: float,
     record_at: IntArray,
-) -> tuple[FloatArray, FloatArray, IntArray]:
-    return _run(
-        runs_for(problem, method)(problem, method, thetas, seeds, tolerance), record_at, 1, False
-    )
+) -> Outcome:
+    runs = _runs_for(problem, method)(problem, method, thetas, seeds, tolerance)
+    return _run(runs, record_at, 1, False)
 
 
-def _run(
-    runs: Runs, record_at: IntArray, threads: int, show: bool
-) -> tuple[FloatArray, FloatArray, IntArray]:
-    objectives, steps = np.full((len(runs.thetas), len(record_at)), np.nan), int(record_at[-1])
-    last = 0
-    try:
+def _run(runs: Runs, record_at: IntArray, threads: int, show: bool) -> Outcome:
+    objectives = np.full((len(runs.thetas), len(record_at)), np.nan)
+    with holding_warnings() as warnings:
         for first, last in _stretches(runs, record_at, show):
             a, b = np.searchsorted(record_at, [first, last])
             objectives[:, a:b] = runs.advance(first, last, record_at[a:b], threads)
-            if runs.stopped_at.min() >= 0:
+            if runs.stop.all():
                 break
-        check_finite(runs, runs.thetas, last)
-        final = runs.problem.objective(runs.shaped(runs.thetas))
-    except UnderflowError:
-        raise diverged(last, SATURATED) from None
-    over = record_at >= np.where(runs.stopped_at < 0, steps, runs.stopped_at)[:, None]
-    return runs.thetas, np.where(over, final[:, None], objectives), runs.stopped_at
+        final = runs.finish(int(record_at[-1]))
+    final[runs.stop > Stop.CONVERGED] = np.nan
+    objectives = np.where(record_at >= runs.stopped_at[:, None], final[:, None], objectives)
+    return Outcome(runs.thetas, objectives, runs.stop, runs.stopped_at, warnings)
 
 
 def _stretches(runs: Runs, record_at: IntArray, show: bool) -> Iterator[tuple[int, int]]:
     """Ranges of steps that each take a fraction of a second, and whose snapshots stay small."""
     steps = int(record_at[-1])
-    stride = int(min(max(2e9 / (len(runs.thetas) * runs.step_cost), 1), 2**20))
+    stride = int(min(max(STRETCH_COST / (len(runs.thetas) * runs.step_cost), 1), 2**20))
     if not runs.records_freely:
-        held = max(1, 2**23 // runs.thetas.size)
+        held = max(1, HELD_ENTRIES // runs.thetas.size)
         stride = min(stride, max(1, steps * held // len(record_at)))
     starts = range(0, steps, stride)
     if not show or len(starts) < 3:

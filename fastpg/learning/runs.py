@@ -1,50 +1,56 @@
 """Independent runs of one method, advanced a stretch of steps at a time."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import sampling
 from fastpg.arrays import FloatArray, IntArray
-from fastpg.errors import ModelError, UnderflowError
-from fastpg.exact.curvature import natural_gradient
+from fastpg.errors import EndlessError, UnderflowError
 from fastpg.exact.evaluation import Evaluation
+from fastpg.exact.natural import natural_gradient
 from fastpg.exact.problem import Problem
-from fastpg.learning.methods import (
-    GradientAscent,
-    Method,
-    NaturalAscent,
-    OnlineActorCritic,
-    Reinforce,
-    step_sizes,
-)
-from fastpg.model.sparse import Sparse, is_sparse
-from fastpg.moments.rule import Rule
+from fastpg.learning.methods import GradientAscent, NaturalAscent, Reinforce, step_sizes
+from fastpg.model.scores import centred
+from fastpg.moments.rule import rule_for
 from fastpg.moments.setting import OnModel
-from fastpg.resources import require_memory
-from fastpg.sampling.estimators import ActionValue
-from fastpg.sampling.monte_carlo import estimate
-from fastpg.sampling.plan import NO_LIMIT, plan_episodes
-from fastpg.solvers.ladder import STATUS, Field, Status, Wanted, raise_or_warn
+from fastpg.sampling.monte_carlo import sample_means
+from fastpg.sampling.plan import plan_episodes
+from fastpg.solvers.core import core_of
+from fastpg.solvers.ladder import Status
+from fastpg.solvers.refinement import Solution
+from fastpg.solvers.solution import STATUS, Field, Wanted, raise_or_warn, solve, solve_or_raise
 
 GROUP = 4  # runs that share lanes or a seed, and so are never parted
-LONGEST_UPDATE = 2**25
+PYTHON_STEP_COST = 1e6  # the multiply-adds that take as long as one step's calls in Python
+
+
+class Stop(IntEnum):
+    """Why a run stopped. All from OVERFLOW on are ways to diverge."""
+
+    NOT_YET = 0
+    CONVERGED = 1
+    OVERFLOW = 2
+    SATURATED = 3
+    ENDLESS = 4
+    CRITIC_OVERFLOW = 5
 
 
 class Runs(ABC):
-    """`thetas` is (runs, size). A run that has met the tolerance has `stopped_at` ≥ 0."""
+    """`thetas` is (runs, size). A run that has stopped has a `stop`, at the step `stopped_at`."""
 
     step_cost: float  # multiply-adds, roughly, for one step of one run
-    records_freely = False
+    records_freely = False  # each step finds J anyway
 
     def __init__(
         self, problem: Problem, method: Any, thetas: FloatArray, seeds: Any, tolerance: float
     ) -> None:
         self.problem, self.method, self.tolerance = problem, method, tolerance
+        self.core = core_of(problem)
         self.thetas, self.seeds = thetas.copy(), seeds.copy()
-        self.stopped_at = np.full(len(thetas), -1)
+        self.stop, self.stopped_at = np.zeros((2, len(thetas)), np.int64)
+        self.is_natural = isinstance(method, NaturalAscent)
         self.prepare()
 
     @abstractmethod
@@ -54,23 +60,54 @@ class Runs(ABC):
     def advance(self, first: int, last: int, record_at: IntArray, threads: int) -> FloatArray:
         """Take these steps, and return J before each of `record_at`, as (runs, records)."""
 
+    def finish(self, step: int) -> FloatArray:
+        """J where each run has ended. The last step can converge or diverge, like any other."""
+        objectives, stops = self.inspect(self.thetas)
+        going = self.stop == Stop.NOT_YET
+        if self.is_natural:
+            for run in np.flatnonzero(going & (stops == Stop.CONVERGED)):
+                if self.natural_step(self.thetas[run])[1] > self.tolerance:
+                    stops[run] = Stop.NOT_YET
+        self.stop[going], self.stopped_at[going] = stops[going], step
+        return objectives
+
+    def inspect(self, thetas: FloatArray) -> tuple[FloatArray, IntArray]:
+        """J for each row, or nan; and whether a run would stop there, going by ∇J."""
+        wanted = Wanted.ADVANTAGE if self.is_natural else Wanted.GRADIENT
+        wanted = Wanted.OBJECTIVE_ONLY if self.tolerance < 0 else wanted
+        solution, stops = self.solve(thetas, wanted)
+        if self.tolerance >= 0:
+            is_flat = np.abs(solution.gradient).max(1, initial=0) <= self.tolerance
+            stops[is_flat & (stops == Stop.NOT_YET)] = Stop.CONVERGED
+        return np.where(stops > Stop.CONVERGED, np.nan, solution.report[:, Field.OBJECTIVE]), stops
+
+    def solve(self, thetas: FloatArray, wanted: Wanted) -> tuple[Solution, IntArray]:
+        """Evaluate each row, and say which of them have diverged in place of raising."""
+        is_finite = self.core.table.is_finite(thetas).all(1)
+        thetas = thetas if is_finite.all() else np.where(is_finite[:, None], thetas, 0)
+        solution = solve(self.core.solvers, np.ascontiguousarray(thetas), wanted)
+        is_lost = solution.report[:, STATUS] == Status.NOT_FINITE
+        raise_or_warn(solution.report[~is_lost], wanted)
+        return solution, np.where(is_finite, is_lost * Stop.SATURATED, Stop.OVERFLOW)
+
+    def natural_step(self, theta: FloatArray) -> tuple[float, float, FloatArray]:
+        """J, what is left to gain, and the natural gradient.
+
+        A saturated policy has a tiny ∇J wherever it is, and a natural step can still leave it. So
+        what is left is also the fastest rise of any log-probability along that step.
+        """
+        table, seen = self.core.table, self.core.compiled.model.observation_matrix.column
+        solved = solve_or_raise(self.core.solvers, self.shaped(theta), Wanted.ADVANTAGE)
+        exact = Evaluation(self.problem, *solved)
+        direction = natural_gradient(exact)
+        rise = (centred(exact.probabilities, table.logits(direction)) * table.mask)[seen].max()
+        return exact.objective, max(np.abs(exact.gradient).max(), rise), direction
+
     def sizes(self, first: int, last: int) -> FloatArray:
         return step_sizes("step_size", self.method.step_size, first, last)
 
     def shaped(self, thetas: FloatArray) -> FloatArray:
         return thetas.reshape(*thetas.shape[:-1], *self.problem.theta_shape)
-
-
-def diverged(step: int, why: str = "theta is no longer finite") -> ModelError:
-    return ModelError(f"The run diverged by step {step:,}: {why}. Use a smaller step_size.")
-
-
-def check_finite(runs: Runs, thetas: FloatArray, step: int) -> None:
-    if not np.abs(thetas).max() < 1e290 / max(runs.problem._table.row_norm, 1):
-        raise diverged(step)
-
-
-SATURATED = "the policy became so saturated that the way out of some states underflows"
 
 
 class ExactRuns(Runs):
@@ -79,27 +116,24 @@ class ExactRuns(Runs):
     records_freely = True
 
     def prepare(self) -> None:
-        self.solver = self.problem._solvers.current
-        self.step_cost, self.worst = self.solver.cost, np.zeros((1, Field.FIELDS))
+        self.solver = self.core.solvers.first
+        self.step_cost = self.solver.cost
 
     def advance(self, first: int, last: int, record_at: IntArray, threads: int) -> FloatArray:
-        going = np.flatnonzero(self.stopped_at < 0)
-        thetas, in_lanes = self.thetas[going], self.solver.spread(len(self.thetas))[0]
+        going = np.flatnonzero(self.stop == Stop.NOT_YET)
+        thetas, in_lanes = self.thetas[going], self.solver.share_out(len(self.thetas))[0]
         objectives = np.full((len(self.thetas), len(record_at)), np.nan)
         objectives[going], taken, reports = self.solver.engine.ascend(
-            thetas, self.sizes(first, last), record_at - first, self.tolerance,
-            isinstance(self.method, NaturalAscent), in_lanes, threads,
+            thetas, self.sizes(first, last), record_at - first, self.tolerance, self.is_natural,
+            in_lanes, threads,
         )  # fmt: skip
-        run = reports[:, STATUS].argmax()
-        if reports[run, STATUS] == Status.BAD_THETA:
-            raise diverged(first + taken[run])
-        if reports[run, STATUS] == Status.NOT_FINITE:
-            raise diverged(first + taken[run], SATURATED)
-        if reports[run, STATUS] > self.worst[0, STATUS]:  # warn once
-            self.worst = reports[run, None]
-            raise_or_warn(self.worst, thetas, self.problem._solvers.compiled)
-        self.thetas[going] = thetas
-        self.stopped_at[going] = np.where(taken < last - first, first + taken, -1)
+        status = reports[:, STATUS]
+        stops = np.where(taken < last - first, Stop.CONVERGED, Stop.NOT_YET)
+        stops[status == Status.NOT_FINITE] = Stop.SATURATED
+        stops[status == Status.BAD_THETA] = Stop.OVERFLOW
+        wanted = Wanted.ADVANTAGE if self.is_natural else Wanted.GRADIENT
+        raise_or_warn(reports[stops <= Stop.CONVERGED], wanted)
+        self.thetas[going], self.stop[going], self.stopped_at[going] = thetas, stops, first + taken
         return objectives
 
 
@@ -107,199 +141,48 @@ class SteppedRuns(Runs):
     """A loop in Python, for steps that each need solves which the engine does not chain."""
 
     def prepare(self) -> None:
-        self.step_cost = self.problem._solvers.current.cost + 1e6
+        self.step_cost = self.core.solvers.first.cost + PYTHON_STEP_COST
         self.records_freely = not isinstance(self.method, Reinforce)
         self.generators = [np.random.default_rng(seed) for seed in self.seeds]
 
     def advance(self, first: int, last: int, record_at: IntArray, threads: int) -> FloatArray:
         objectives = np.full((len(self.thetas), len(record_at)), np.nan)
         record, sizes = {t: i for i, t in enumerate(record_at.tolist())}, self.sizes(first, last)
-        for run in np.flatnonzero(self.stopped_at < 0):
-            theta = self.shaped(self.thetas[run])
+        for run in np.flatnonzero(self.stop == Stop.NOT_YET):
             for t, size in enumerate(sizes, first):
-                try:
-                    objective, slope, direction = self._look(theta, t in record, run, threads)
-                except UnderflowError:
-                    raise diverged(t, SATURATED) from None
+                objective, self.stop[run] = self._step(run, size, t in record, threads)
                 if t in record:
                     objectives[run, record[t]] = objective
-                if slope <= self.tolerance:
+                if self.stop[run]:
                     self.stopped_at[run] = t
                     break
-                with np.errstate(all="ignore"):
-                    theta += size * direction
-                check_finite(self, theta, t + 1)
         return objectives
 
-    def _look(
-        self, theta: FloatArray, recorded: bool, run: Any, threads: int
-    ) -> tuple[float, float, FloatArray]:
-        """J and max|∇J|, where they are needed, and the direction of the step."""
-        problem, method = self.problem, self.method
-        if isinstance(method, NaturalAscent):
-            exact = Evaluation(problem, *problem._solve(theta, Wanted.ADVANTAGE))
-            return exact.objective, np.abs(exact.gradient).max(), natural_gradient(exact)
-        objective, slope = np.nan, np.inf
-        if recorded or isinstance(method, GradientAscent):
-            objective, direction = problem.value_and_grad(theta)
-            slope = np.abs(direction).max()
-        if isinstance(method, Reinforce):
-            amount = {
-                "steps" if problem._solvers.compiled.class_count else "episodes": method.episodes
-            }
-            rng = self.generators[run]
-            direction = estimate(
-                problem, theta, method.estimator, rng=rng, workers=threads, **amount
-            ).gradient
-        return objective, slope, direction
+    def _step(self, run: Any, size: float, recorded: bool, threads: int) -> tuple[float, Stop]:
+        """Take one step, unless the run stops here. Returns J, if it was found."""
+        theta, objective, left = self.shaped(self.thetas[run]), np.nan, np.inf
+        if not self.core.table.is_finite(theta).all():
+            return np.nan, Stop.OVERFLOW
+        try:
+            if self.is_natural:
+                objective, left, direction = self.natural_step(theta.ravel())
+            elif recorded or isinstance(self.method, GradientAscent):
+                objective, direction = self.problem.value_and_grad(theta)
+                left = np.abs(direction).max()
+            if left <= self.tolerance:
+                return objective, Stop.CONVERGED
+            if isinstance(self.method, Reinforce):
+                direction = self._estimate(theta, self.generators[run], threads)
+        except UnderflowError:
+            return np.nan, Stop.SATURATED
+        except EndlessError:
+            return objective, Stop.ENDLESS
+        with np.errstate(all="ignore"):
+            theta += size * direction
+        return objective, Stop.NOT_YET
 
-
-class SampledRuns(Runs):
-    """The loop is in the learner, and J is found afterwards for its snapshots, as one batch."""
-
-    def open(self, limit: int) -> None:
-        compiled, size = self.problem._solvers.compiled, self.thetas.shape[1]
-        self.learner = sampling.Learner(
-            self.problem._reachable, compiled.table, limit, compiled.gamma, compiled.entropy
-        )
-        self.padded = _padded(self.thetas)
-        self.current = self.padded[:, :size]
-
-    @abstractmethod
-    def learn(self, first: int, last: int, record_at: IntArray, threads: int) -> Any: ...
-
-    def advance(self, first: int, last: int, record_at: IntArray, threads: int) -> FloatArray:
-        snapshots = self.learn(first, last, record_at - first, threads)
-        check_finite(self, self.current, last)
-        if snapshots is None:
-            raise diverged(last, f"the episodes of one update passed {LONGEST_UPDATE:,} steps")
-        going = self.stopped_at < 0
-        self.thetas[going] = self.current[going]
-        if self.tolerance < 0 or not len(record_at):
-            return self.problem.objective(self.shaped(snapshots))
-        objectives, gradients = self.problem.value_and_grad(self.shaped(snapshots))
-        flat = np.abs(gradients).reshape(*objectives.shape, -1).max(2) <= self.tolerance
-        for run in np.flatnonzero(going & flat.any(1)):
-            i = flat[run].argmax()
-            self.stopped_at[run], self.thetas[run] = record_at[i], snapshots[run, i]
-        return objectives
-
-
-def _padded(rows: FloatArray) -> FloatArray:
-    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % 4)))
-
-
-class ReinforceRuns(SampledRuns):
-    def prepare(self) -> None:
-        setting = OnModel(self.problem, self.shaped(self.thetas[0]))
-        self.rule, episodes = self.method.estimator._rule(setting), self.method.episodes
-        if self.rule.coupling == 2 and episodes < 2:
-            raise ModelError('The "leave_one_out" baseline needs episodes ≥ 2.')
-        # The same for any starting theta, so that how runs are shared out changes nothing.
-        plan = plan_episodes(
-            OnModel(self.problem, np.zeros(self.problem.theta_shape)), self.rule, episodes, None
-        )
-        self.most = max(LONGEST_UPDATE, min(int(8 * plan.steps), plan.most))
-        require_memory(100 * episodes + 40 * plan.steps, f"An update from {episodes:,} episodes")
-        self.lazily = setting.table.cost > 200 * plan.steps
-        self.step_cost = 60 * plan.steps + min(setting.table.cost, 200 * plan.steps)
-        apart = episodes > 1 or self.rule.coupling or self.rule.by_cell is not None
-        self.group = 1 if apart or setting.table.mask.size > 1e6 else GROUP
-        if self.method.estimator._needs_model:
-            self.step_cost += 2 * self.problem._solvers.current.cost + 2e4
-        self.seeds = self.seeds[:: self.group].copy()
-        self.open(plan.limit)
-
-    def learn(self, first: int, last: int, record_at: IntArray, threads: int) -> Any:
-        sizes = self.sizes(first, last)
-        if not self.method.estimator._needs_model:
-            return self._update(sizes, record_at, threads, self.rule)
-        snapshots = []
-        for t in range(last - first):  # each update needs its own policy's exact values
-            check_finite(self, self.current, first + t)
-            rule = replace(self.rule, baseline=self._values())
-            now = record_at[record_at == t] - t
-            snapshots.append(self._update(sizes[t : t + 1], now, 1, rule))
-            if snapshots[-1] is None:
-                return None
-        return np.concatenate(snapshots, 1)
-
-    def _update(self, sizes: FloatArray, record_at: IntArray, threads: int, rule: Rule) -> Any:
-        episodes = self.method.episodes
-        return self.learner.reinforce(
-            self.padded,
-            self.seeds,
-            sizes,
-            record_at,
-            threads,
-            rule,
-            episodes,
-            self.group,
-            self.most,
-            self.lazily,
-        )
-
-    def _values(self) -> FloatArray:
-        """v as (times, runs·states)."""
-        thetas = self.shaped(self.current)
-        if self.problem._solvers.compiled.horizon:
-            return np.hstack([OnModel(self.problem, theta).values("value") for theta in thetas])
-        return self.problem._solve(thetas, Wanted.ADVANTAGE)[1].v.reshape(1, -1)
-
-
-class ActorCriticRuns(SampledRuns):
-    def prepare(self) -> None:
-        compiled, states = self.problem._solvers.compiled, self.problem._reachable.states
-        features, S = self.method.features, self.problem.mdp.n_states
-        if features is None:
-            self.features: Any = None
-        elif features.ndim != 2 or features.shape[0] != S or not features.shape[1]:
-            raise ModelError(
-                f"The critic's features have shape {features.shape}, but must be ({S}, K)."
-            )
-        else:
-            self.features = (
-                Sparse.of("features", features).taken(states)
-                if is_sparse(features)
-                else features[states]
-            )
-        width = len(states) if features is None else features.shape[1]
-        require_memory(16 * len(self.thetas) * width, "The critics")
-        self.critics = _padded(np.zeros((len(self.thetas), width)))
-        self.memories = np.tile([0.0, -1.0, 0.0], (len(self.thetas), 1))
-        self.step_cost = (
-            300
-            + compiled.table.cost / compiled.table.observations
-            + 3 * width * (features is not None)
-        )
-        self.open(compiled.horizon or NO_LIMIT)
-
-    def learn(self, first: int, last: int, record_at: IntArray, threads: int) -> Any:
-        sizes = step_sizes("critic_step_size", self.method.critic_step_size, first, last)
-        snapshots = self.learner.actor_critic(
-            self.padded, self.seeds, self.sizes(first, last), record_at, threads,
-            self.features, sizes, self.critics, self.memories,
-            self.problem._solvers.compiled.class_count > 0,
-        )  # fmt: skip
-        if not np.abs(self.critics).max() < 1e290:
-            raise diverged(last, "the critic is no longer finite, so reduce critic_step_size too")
-        return snapshots
-
-
-def runs_for(problem: Problem, method: Method) -> type[Runs]:
-    compiled = problem._solvers.compiled
-    if isinstance(method, OnlineActorCritic):
-        return ActorCriticRuns
-    if isinstance(method, Reinforce):
-        estimator = method.estimator
-        wants_more = isinstance(estimator, ActionValue) or "optimal" in estimator._words
-        return (
-            SteppedRuns
-            if compiled.class_count or (estimator._needs_model and wants_more)
-            else ReinforceRuns
-        )
-    return (
-        ExactRuns
-        if compiled.careful_first and (isinstance(method, GradientAscent) or compiled.tabular)
-        else SteppedRuns
-    )
+    def _estimate(self, theta: FloatArray, rng: np.random.Generator, threads: int) -> FloatArray:
+        setting, count = OnModel(self.problem, theta), self.method.episodes
+        rule = rule_for(self.method.estimator, setting)
+        plan = plan_episodes(setting, rule, *((None, count) if setting.average else (count, None)))
+        return sample_means(setting, rule, plan, rng, threads).gradient

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastpg._kernels import tables
 from fastpg.arrays import BoolArray, IntArray
-from fastpg.model.sparse import Sparse
+from fastpg.model.sparse import Sparse, entries_of
 
 
 def distances(graph: Sparse, sources: BoolArray, group: int = 1) -> IntArray:
@@ -21,7 +21,34 @@ def steps_to(graph: Sparse, targets: BoolArray) -> IntArray:
     return distances(Sparse(back.indptr, back.indices, back.data, 0), targets)
 
 
+def steps_to_end(graph: Sparse) -> IntArray:
+    return steps_to(graph, np.arange(graph.width) == graph.width - 1)
+
+
+def surely_ending(outcomes: Sparse, available: BoolArray) -> BoolArray:
+    """The actions (n, A) after which some policy still ends the episode with probability 1.
+
+    States that cannot end are lost, and so are the actions that may lead to them, and the states
+    that have no other. That can cut more states off from the end, so it repeats.
+    """
+    (n, A), safe, lost = available.shape, available.flatten(), np.zeros(len(available), bool)
+    into = outcomes.csr.tocsc()
+    while True:
+        rows = outcomes.filtered(np.repeat(safe, outcomes.lengths))
+        cut_off = steps_to_end(Sparse(rows.start[::A], rows.column, rows.value, n + 1))[:-1] < 0
+        waiting = np.flatnonzero(cut_off & ~lost)
+        if not len(waiting):
+            return safe.reshape(n, A)
+        while len(waiting):
+            lost[waiting], safe.reshape(n, A)[waiting] = True, False
+            pairs = into.indices[entries_of(into.indptr, waiting)[1]]
+            safe[pairs] = False
+            touched = np.unique(pairs // A)
+            waiting = touched[~lost[touched] & ~safe.reshape(n, A)[touched].any(1)]
+
+
 def recurrent_classes(graph: Sparse) -> IntArray:
+    """Each state's closed class, numbered from 0, or −1 if it is transient."""
     from scipy.sparse.csgraph import connected_components
 
     square: Any = Sparse(

@@ -1,18 +1,29 @@
 """The finite Markov decision process."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastpg._kernels import tables
-from fastpg.arguments import as_flags, as_floats, as_number, place
+from fastpg.arguments import place
 from fastpg.arrays import BoolArray, FloatArray, Immutable, frozen
-from fastpg.errors import ModelError
-from fastpg.model import labels, validation
+from fastpg.model import validation
+from fastpg.model.outcome_table import OutcomeTable
 from fastpg.model.sparse import Sparse
-from fastpg.resources import require_memory
+
+
+class ModelData(NamedTuple):
+    """The rest of a model, in the form that the kernels read."""
+
+    outcomes: Sparse  # Pr(s′|s, a), with no rows for terminal states and unavailable actions
+    varying_rewards: FloatArray | None  # each outcome's, unless they were given by pair
+    done: BoolArray | None  # the outcomes that end the episode, wherever they lead
+    reward_low: FloatArray  # what rounding took from the mean rewards
+    observation_matrix: Sparse  # Pr(o|s)
+    fully_observed: bool
+    policy_mask: BoolArray  # `available`, by observation
 
 
 class MDP(Immutable):
@@ -40,13 +51,7 @@ class MDP(Immutable):
     available: BoolArray
     rewards: FloatArray  # the mean of each pair
 
-    _reward_low: FloatArray  # what rounding took from `rewards`
-    _outcomes: Sparse  # no rows for terminal states and unavailable actions
-    _outcome_reward: FloatArray | None
-    _done: BoolArray | None
-    _sight: Sparse
-    _sees_states: bool
-    _mask: BoolArray  # `available`, by observation
+    _data: ModelData
 
     def __init__(
         self,
@@ -65,19 +70,21 @@ class MDP(Immutable):
         used = allowed & ~ends[:, None]
         if not used.all():
             outcomes = outcomes.filtered(np.repeat(used.ravel(), outcomes.lengths))
+        if outcomes.value.min(initial=0) < 0:
+            outcomes = outcomes.filtered(~validation.is_zero(outcomes.value))
         outcomes = validation.distributions(
             outcomes,
             used.ravel(),
             lambda pair: place("transitions", divmod(pair, A)),
             lambda total: validation.transition_advice(matrix, A, total),
         )
-        paid, by_outcome = validation.rewards_of(rewards, outcomes, used, ends)
-        self._set(outcomes, paid, by_outcome, None, ends, allowed, start, observations)
+        amounts, by_outcome = validation.rewards_of(rewards, outcomes, used, ends)
+        self._set(outcomes, amounts, by_outcome, None, ends, allowed, start, observations)
 
     def _set(
         self,
         outcomes: Sparse,
-        paid: FloatArray,
+        amounts: FloatArray,
         by_outcome: bool,
         done: BoolArray | None,
         terminal: BoolArray,
@@ -88,9 +95,9 @@ class MDP(Immutable):
         S, A = available.shape
         observation_matrix = validation.observation_rows(observations, terminal, A)
         if by_outcome:
-            mean, low = tables.row_means(outcomes.start, outcomes.value, paid)
+            mean, low = tables.row_means(outcomes.start, outcomes.value, amounts)
         else:
-            mean, low = paid, np.zeros(S * A)
+            mean, low = amounts, np.zeros(S * A)
         vars(self).update(
             n_states=S,
             n_actions=A,
@@ -102,14 +109,30 @@ class MDP(Immutable):
             terminal=frozen(terminal),
             available=frozen(available),
             rewards=frozen(mean.reshape(S, A)),
-            _reward_low=low.reshape(S, A),
-            _outcomes=outcomes,
-            _outcome_reward=paid if by_outcome else None,
-            _done=done,
-            _sight=observation_matrix,
-            _sees_states=observations is None,
-            _mask=validation.mask_by_observation(observation_matrix, available, terminal),
+            _data=ModelData(
+                outcomes,
+                amounts if by_outcome else None,
+                done,
+                low.reshape(S, A),
+                observation_matrix,
+                observations is None,
+                validation.mask_by_observation(observation_matrix, available, terminal),
+            ),
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_data" not in state:  # stored by version 0.1
+            names = (
+                "outcomes",
+                "outcome_reward",
+                "done",
+                "reward_low",
+                "sight",
+                "sees_states",
+                "mask",
+            )
+            state["_data"] = ModelData(*(state.pop(f"_{name}") for name in names))
+        super().__setstate__(state)
 
     @classmethod
     def from_outcomes(
@@ -127,90 +150,49 @@ class MDP(Immutable):
         """Build a model from equal-length columns, one row for each outcome of an action.
 
         States and actions may be labels; `states` and `actions` list them, sorted. `start` is a
-        label or a mapping from labels to probabilities, and `terminal` a list of labels. A pair
-        with no rows is unavailable. Each row keeps its own reward and its own `done` flag.
+        label or a mapping from labels to probabilities, and `terminal` a list of labels or a mask
+        over `states`. A pair with no rows is unavailable. Each row keeps its own reward and its own
+        `done` flag, and `next_state` may be blank where it is done.
         """
-        columns = {
-            "state": labels.label_column("state", state),
-            "action": labels.label_column("action", action),
-            "probability": as_floats("probability", probability),
-            "next_state": labels.label_column("next_state", next_state),
-            "reward": as_floats("reward", reward),
-        }
-        count = len(columns["state"])
-        columns["done"] = np.zeros(count, bool) if done is None else as_flags("done", done)
-        for name, column in columns.items():
-            shape = column.shape if isinstance(column, np.ndarray) else (len(column),)
-            if shape != (count,) or not count:
-                raise ModelError(
-                    f"{name} has shape {shape}, but each column needs one entry for each of "
-                    f"the {count} rows of state, and there must be at least one."
-                )
-        validation.check_rewards(columns["reward"], lambda row: f"reward[{row}]")
-        states, (source, target) = labels.encode(
-            state=columns["state"], next_state=columns["next_state"]
-        )
-        actions, (choice,) = labels.encode(action=columns["action"])
-        S, A = len(states), len(actions)
-        require_memory(64 * S * A, f"A model with {S:,} states and {A:,} actions")
-
-        ends = np.zeros(S, bool)
-        if isinstance(terminal, set | frozenset):
-            terminal = list(terminal)
-        elif labels.is_among(terminal, states):
-            terminal = [terminal]
-        ends[labels.find("terminal", states, labels.label_column("terminal", terminal))] = True
-        available = np.zeros((S, A), bool)
-        available[source, choice] = True
-        lost = np.logical_not(available.any(1) | ends)[target] & ~columns["done"]
-        if lost.any():
-            row = lost.argmax()
-            raise ModelError(
-                f"next_state[{row}] is {states[target[row]]!r}, which has no rows of its own. "
-                "Is the label mistyped? If it ends the episode, list it in `terminal`."
-            )
-        ends |= ~available.any(1)
-
-        pair = source * A + choice
-        rows = np.flatnonzero((columns["probability"] != 0) & ~ends[source])
-        rows = rows[np.argsort(pair[rows], kind="stable")]
-        first = np.searchsorted(pair[rows], np.arange(S * A + 1))
-        outcomes = validation.distributions(
-            Sparse(first, target[rows], columns["probability"][rows], S),
-            (available & ~ends[:, None]).ravel(),
-            lambda i: f"probability, for state {states[i // A]!r} and action {actions[i % A]!r},",
-        )
+        table = OutcomeTable(state, action, probability, next_state, reward, done, terminal)
+        outcomes, rewards, flags = table.outcomes()
         mdp = cls.__new__(cls)
-        flags = columns["done"][rows] if columns["done"].any() else None
-        start = _start_by_label(start, states)
-        mdp._set(outcomes, columns["reward"][rows], True, flags, ends, available, start, None)
-        return mdp._label(states, actions, states)
-
-    def _label(self, *names: Sequence[Hashable]) -> "MDP":
-        vars(self).update(zip(["states", "actions", "observations"], names, strict=True))
-        return self
+        start = table.start_distribution(start)
+        mdp._set(outcomes, rewards, True, flags, table.terminal, table.available, start, None)
+        return labelled(mdp, table.states, table.actions, table.states)
 
     @property
     def transitions(self) -> Any:
-        """A SciPy sparse copy (S·A, S), with empty rows where no action is taken."""
-        matrix = self._outcomes.csr.copy()
+        """A SciPy sparse copy (S·A, S), with empty rows where no action is taken.
+
+        An outcome that is `done` in a state that is not terminal leads nowhere, and is left out.
+        """
+        outcomes, done = self._data.outcomes, self._data.done
+        if done is not None:
+            outcomes = outcomes.filtered(~done | self.terminal[outcomes.column])
+        matrix = outcomes.csr.copy()
         matrix.sum_duplicates()
         return matrix
 
     def __repr__(self) -> str:
         parts = [f"{self.n_states:,} states", f"{self.n_actions:,} actions"]
-        parts += [f"{self.n_observations:,} observations"] * (not self._sees_states)
-        parts += [f"{self.terminal.sum():,} terminal"] * bool(self.terminal.any())
+        if not self._data.fully_observed:
+            parts.append(f"{self.n_observations:,} observations")
+        if self.terminal.any():
+            parts.append(f"{self.terminal.sum():,} terminal")
         return f"MDP({', '.join(parts)})"
 
 
-def _start_by_label(start: Any, states: Sequence[Hashable]) -> FloatArray | None:
-    if start is None:
-        return None
-    shares = dict(start.items()) if hasattr(start, "items") else None
-    where = labels.find("start", states, [start] if shares is None else list(shares))
-    distribution = np.zeros(len(states))
-    distribution[where] = (
-        1 if shares is None else [as_number(f"start[{k!r}]", p, 0) for k, p in shares.items()]
-    )
-    return distribution
+def data_of(mdp: MDP) -> ModelData:
+    return mdp._data
+
+
+def labelled(
+    mdp: MDP,
+    states: Sequence[Hashable],
+    actions: Sequence[Hashable],
+    observations: Sequence[Hashable],
+) -> MDP:
+    """Give names to a model that has just been built."""
+    vars(mdp).update(states=states, actions=actions, observations=observations)
+    return mdp

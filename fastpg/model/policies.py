@@ -49,6 +49,10 @@ class LinearSoftmax(Immutable):
         return f"LinearSoftmax({size:,} features)"
 
 
+def stored_features(policy: LinearSoftmax) -> FloatArray | Sparse:
+    return policy._features
+
+
 Policy: TypeAlias = TabularSoftmax | LinearSoftmax
 
 
@@ -71,7 +75,7 @@ class PolicyTable:
         self.row_size, self.row_norm, self.column_norm = None, 1.0, 1.0
         self.cost = 8 * O * A
         if isinstance(policy, LinearSoftmax):
-            self.features = _without_offsets(policy._features, mask)
+            self.features = _without_offsets(stored_features(policy), mask)
             sizes = abs(self.matrix)
             self.shape, self.cost = sizes.shape[1:], self.cost + 2 * sizes.size
             self.row_norm, self.column_norm = sizes.sum(1).max(), sizes.sum(0).max()
@@ -86,8 +90,10 @@ class PolicyTable:
         return self.features.csr if isinstance(self.features, Sparse) else self.features
 
     def logits(self, theta: FloatArray) -> FloatArray:
-        flat = theta if self.features is None else self.matrix @ theta
-        return flat.reshape(self.mask.shape)
+        """The table (O, A), or one for each row of a batch (runs, size)."""
+        batch = theta.shape[:1] if theta.shape not in (self.shape, (self.size,)) else ()
+        flat = theta if self.features is None else (self.matrix @ theta.T).T
+        return flat.reshape(batch + self.mask.shape)
 
     def pull_back(self, by_logit: FloatArray) -> FloatArray:
         """The transpose of `logits`."""
@@ -98,27 +104,36 @@ class PolicyTable:
         array = as_floats("theta", theta)
         if array.shape[-len(self.shape) :] != self.shape:
             raise ModelError(f"theta has shape {array.shape}, but this policy's is {self.shape}.")
-        if not batch:
-            if array.shape != self.shape:
-                raise ModelError(
-                    f"theta has shape {array.shape}, which is a batch, and this call takes one "
-                    f"theta of shape {self.shape}. Loop over the batch."
-                )
-            self.check(array)
-        return array
+        if batch:  # the kernels look at each theta anyway, and ask for `checked` if need be
+            return array
+        if array.shape != self.shape:
+            raise ModelError(
+                f"theta has shape {array.shape}, which is a batch, and this call takes one "
+                f"theta of shape {self.shape}. Loop over the batch."
+            )
+        return self.checked(array)
 
-    def check(self, theta: FloatArray) -> None:
-        """Refuse a theta whose logits are not numbers."""
-        with np.errstate(over="ignore"):
-            fine = np.abs(theta) * self.row_norm < 1e300 if self.row_norm else np.isfinite(theta)
+    def is_finite(self, theta: FloatArray) -> BoolArray:
+        """Which entries of theta give logits that are numbers."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.abs(theta) * self.row_norm < 1e300
+
+    def checked(self, theta: FloatArray) -> FloatArray:
+        """Refuse logits that are not numbers, but for −inf on an unavailable action: that is 0."""
+        fine = self.is_finite(theta)
+        if fine.all():
+            return theta
+        if self.features is None:
+            unused = (theta == -np.inf) & ~self.mask
+            theta, fine = np.where(unused, 0.0, theta), fine | unused
         if not fine.all():
             where = tuple(np.argwhere(~fine)[0])
+            advice = " To rule an action out, use `available`." if theta[where] == -np.inf else ""
             raise ModelError(
                 f"{place('theta', where)} is {theta[where]}, but must be finite and give logits "
-                "within ±1e300."
-                + " To rule an action out, use `available`."
-                * int(theta[where] == -np.inf)
+                f"within ±1e300.{advice}"
             )
+        return theta
 
 
 def _without_offsets(features: FloatArray | Sparse, mask: BoolArray) -> FloatArray | Sparse:
@@ -163,10 +178,10 @@ def _offset(low: FloatArray, high: FloatArray) -> FloatArray:
 def log_probabilities(table: PolicyTable, theta: FloatArray) -> FloatArray:
     """log π(a|o), which stays finite where π underflows; 0 for an unavailable action."""
     logits = np.where(table.mask, table.logits(theta), -np.inf)
-    gap = logits - logits.max(1, keepdims=True)
+    gap = logits - logits.max(-1, keepdims=True)
     others = np.exp(gap)
-    others[np.arange(len(gap)), gap.argmax(1)] = 0
-    return np.where(table.mask, gap - np.log1p(others.sum(1, keepdims=True)), 0)
+    np.put_along_axis(others, gap.argmax(-1)[..., None], 0, -1)
+    return np.where(table.mask, gap - np.log1p(others.sum(-1, keepdims=True)), 0)
 
 
 def entropy_rewards(table: PolicyTable, theta: FloatArray, entropy: float) -> FloatArray:

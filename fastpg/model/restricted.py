@@ -4,6 +4,7 @@ A softmax never rules an action out, so what can be reached, what must end and w
 belong to the model and not to theta.
 """
 
+import copy
 from functools import cached_property
 
 import numpy as np
@@ -12,45 +13,69 @@ from fastpg._kernels import tables
 from fastpg.arrays import BoolArray, FloatArray, IntArray
 from fastpg.errors import ModelError
 from fastpg.model.criteria import AverageReward, Criterion, Discounted
-from fastpg.model.graphs import distances, recurrent_classes, steps_to
-from fastpg.model.mdp import MDP
+from fastpg.model.graphs import distances, recurrent_classes, steps_to, steps_to_end
+from fastpg.model.mdp import MDP, data_of
 from fastpg.model.sparse import Sparse
 
 
 class RestrictedMDP:
-    """A closed set of n non-terminal states, numbered afresh. Column n is the episode's end."""
+    """A closed set of n non-terminal states, numbered afresh. Column n is the episode's end.
 
-    def __init__(self, mdp: MDP, keep: BoolArray, start: FloatArray) -> None:
-        A, outcomes, done = mdp.n_actions, mdp._outcomes, mdp._done
+    `keep` (S,) marks the states, and `allowed` (S, A) may take some of their actions away.
+    """
+
+    def __init__(
+        self, mdp: MDP, keep: BoolArray, start: FloatArray, allowed: BoolArray | None = None
+    ) -> None:
+        data, A = data_of(mdp), mdp.n_actions
+        outcomes = data.outcomes
         self.mdp, self.states, self.actions = mdp, np.flatnonzero(keep), A
-        self.varying_rewards, self.observation_matrix = mdp._outcome_reward, mdp._sight
+        self.varying_rewards = data.varying_rewards
+        self.observation_matrix = data.observation_matrix
         self.arrival = outcomes.column  # each outcome's next state, in the model's numbering
         if not len(self.states):
             # Every episode is empty. One state that is never visited keeps all arrays non-empty.
             self.states, self.varying_rewards = np.flatnonzero(mdp.terminal)[:1], None
             outcomes, start = Sparse.one_hot(np.ones(A, int), 2), 0 * start
             self.observation_matrix = Sparse.one_hot(np.zeros(1, int), mdp.n_observations)
-        elif not keep.all() or done is not None:
-            first, entries = outcomes.entries_of((self.states[:, None] * A + np.arange(A)).ravel())
+        elif not keep.all() or data.done is not None or allowed is not None:
+            pairs = (self.states[:, None] * A + np.arange(A)).ravel()
+            first, entries = outcomes.entries_of(pairs, None if allowed is None else allowed[keep])
             number = np.where(keep, np.cumsum(keep) - 1, len(self.states)).astype(np.int32)
             self.arrival = outcomes.column[entries]
             column = number[self.arrival]
-            if done is not None:
-                column[done[entries]] = len(self.states)
+            if data.done is not None:
+                column[data.done[entries]] = len(self.states)
             if self.varying_rewards is not None:
                 self.varying_rewards = self.varying_rewards[entries]
             outcomes = Sparse(first, column, outcomes.value[entries], 0)
             self.observation_matrix = self.observation_matrix.taken(self.states)
         self.n = len(self.states)
         self.outcomes = Sparse(outcomes.start, outcomes.column, outcomes.value, self.n + 1)
-        self.ends = outcomes is not mdp._outcomes and bool(outcomes.column.max() == self.n)
+        self.ends = outcomes is not data.outcomes and bool(outcomes.column.max() == self.n)
         self.noisy = len(self.observation_matrix.column) > self.n
         self.start = start[self.states]
-        self.ragged = (
-            self.ends or not start[mdp.terminal].sum() == 0 < self.start.sum()
-        )  # lengths can differ
-        self.reward, self.reward_low = mdp.rewards[self.states], mdp._reward_low[self.states]
+        can_be_empty = start[mdp.terminal].any() or not self.start.any()
+        self.ragged = self.ends or bool(can_be_empty)  # episodes can differ in length
+        self.reward, self.reward_low = mdp.rewards[self.states], data.reward_low[self.states]
         self.available = (self.outcomes.lengths > 0).reshape(self.n, A)
+
+    def restricted(self, among: BoolArray, allowed: BoolArray) -> "RestrictedMDP":
+        """These of the n states, which must be closed under the allowed actions (n, A)."""
+        keep = self.mask(among) & ~self.mdp.terminal
+        actions = self.expand(allowed & self.available, 0) > 0
+        return RestrictedMDP(self.mdp, keep, keep / max(keep.sum(), 1), actions)
+
+    def fully_observed(self) -> "RestrictedMDP":
+        """The same, for a policy with a row for each of the n states."""
+        model = copy.copy(self)
+        model.observation_matrix, model.noisy = Sparse.one_hot(np.arange(self.n), self.n), False
+        return model
+
+    def graph(self, taken: BoolArray) -> Sparse:
+        """Where each state can lead by these actions (n, A). A column may repeat."""
+        rows = self.outcomes.filtered(np.repeat(taken.ravel(), self.outcomes.lengths))
+        return Sparse(rows.start[:: self.actions], rows.column, rows.value, self.n + 1)
 
     @cached_property
     def outcome_rewards(self) -> FloatArray:
@@ -66,10 +91,8 @@ class RestrictedMDP:
         start, column, slot = tables.state_pattern(
             outcomes.start, outcomes.column, self.n, self.actions
         )
-        ones = np.ones(len(column))
-        return Sparse(start, column, ones, self.n + 1), Sparse(
-            outcomes.start, slot, outcomes.value, 0
-        )
+        pattern = Sparse(start, column, np.ones(len(column)), self.n + 1)
+        return pattern, Sparse(outcomes.start, slot, outcomes.value, 0)
 
     @cached_property
     def classes(self) -> IntArray:
@@ -79,10 +102,10 @@ class RestrictedMDP:
     @cached_property
     def endless(self) -> BoolArray:
         """The states from which an episode can never end."""
-        return steps_to(self.successors[0], np.arange(self.n + 1) == self.n)[:-1] < 0
+        return steps_to_end(self.successors[0])[:-1] < 0
 
     def expand(self, table: FloatArray, axis: int = -1) -> FloatArray:
-        """Put a table over the chain's states in the model's numbering, with 0 elsewhere."""
+        """Put a table over these n states in the whole model's numbering, with 0 elsewhere."""
         if self.n == self.mdp.n_states:
             return table
         shape = list(table.shape)
@@ -92,7 +115,7 @@ class RestrictedMDP:
         return full
 
     def expand_values(self, table: FloatArray, axis: int = -1) -> FloatArray:
-        """The same, but with nan where a state outside the chain is not terminal."""
+        """The same, but with nan where a state that was left out is not terminal."""
         table = self.expand(table, axis)
         if self.n < self.mdp.n_states:
             table.swapaxes(axis, 0)[~self.mdp.terminal & ~self.mask(np.ones(self.n, bool))] = np.nan
@@ -107,14 +130,14 @@ class RestrictedMDP:
         """A few of these states, by label."""
         names = [repr(self.mdp.states[s]) for s in self.states[among][:6]]
         more = f" and {among.sum() - 6:,} more" if among.sum() > 6 else ""
-        return f"state{'s' * (len(names) > 1)} {', '.join(names)}{more}"
+        return f"{'states' if len(names) > 1 else 'state'} {', '.join(names)}{more}"
 
 
 def reachable_part(mdp: MDP, criterion: Criterion) -> RestrictedMDP:
     """The states that episodes can visit, checked against the criterion."""
-    outcomes = mdp._outcomes
-    if mdp._done is not None:
-        outcomes = outcomes.filtered(~mdp._done)
+    outcomes, done = data_of(mdp).outcomes, data_of(mdp).done
+    if done is not None:
+        outcomes = outcomes.filtered(~done)
     reached = distances(outcomes, mdp.start > 0, mdp.n_actions) >= 0
     model = RestrictedMDP(mdp, reached & ~mdp.terminal, mdp.start)
     if isinstance(criterion, AverageReward) and (model.ends or (reached & mdp.terminal).any()):
@@ -135,7 +158,10 @@ def reachable_part(mdp: MDP, criterion: Criterion) -> RestrictedMDP:
 
 def part_that_counts(model: RestrictedMDP, criterion: Criterion) -> RestrictedMDP:
     """The reachable states that J depends on: a lone recurrent class forgets the way into it."""
-    if not isinstance(criterion, AverageReward) or model.classes.max() or not model.classes.min():
+    if not isinstance(criterion, AverageReward):
+        return model
+    has_several_classes, has_transient_states = model.classes.max() > 0, model.classes.min() < 0
+    if has_several_classes or not has_transient_states:
         return model
     keep = model.mask(model.classes == 0)
     return RestrictedMDP(model.mdp, keep, keep / keep.sum())

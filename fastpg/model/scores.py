@@ -18,6 +18,27 @@ def centred(pi: FloatArray, x: FloatArray) -> FloatArray:
     return x
 
 
+def others(x: FloatArray) -> FloatArray:
+    """For each action, the sum of x over the other actions. For π it is 1 − π, to every digit."""
+    sums = np.zeros(x.shape)
+    np.cumsum(x[..., :-1], -1, out=sums[..., 1:])
+    sums[..., -2::-1] += np.cumsum(x[..., :0:-1], -1)
+    return sums
+
+
+def weighted_scores(pi: FloatArray, weights: FloatArray, power: int = 1) -> FloatArray:
+    """Σ_a weights(o, a)·ψ(o, a)^power, with respect to the logits, for weights (..., O, A)."""
+    return weights * others(pi) ** power + others(weights) * (-pi) ** power
+
+
+def squared_norms(table: PolicyTable, pi: FloatArray) -> FloatArray:
+    """‖ψ(o, a)‖², as (O, A)."""
+    if table.features is None:
+        return others(pi) ** 2 + others(pi**2)
+    psi = score_matrix(table, pi)
+    return np.asarray((psi * psi).sum(1)).reshape(pi.shape)
+
+
 def score_blocks(pi: FloatArray) -> FloatArray:
     """∂ log π(a|o) / ∂ logit(o, b), as (O, A, A)."""
     O, A = pi.shape

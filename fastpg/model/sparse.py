@@ -21,6 +21,18 @@ def is_sparse(matrix: object) -> bool:
     return scipy.sparse.issparse(matrix)
 
 
+def entries_of(
+    start: IntArray, rows: IntArray, used: BoolArray | None = None
+) -> tuple[IntArray, IntArray]:
+    """The `start` of a matrix made of these rows, empty unless used; and the entries in it."""
+    lengths = start[rows + 1] - start[rows]
+    if used is not None:
+        lengths *= used.ravel()
+    first = np.zeros(len(rows) + 1, np.int64)
+    np.cumsum(lengths, out=first[1:])
+    return first, np.repeat(start[rows] - first[:-1], lengths) + np.arange(first[-1])
+
+
 class Sparse:
     """Row i holds `value[k]` in `column[k]`, for k from `start[i]` to `start[i + 1]`.
 
@@ -86,12 +98,10 @@ class Sparse:
         start = np.concatenate([[0], np.cumsum(keep)])[self.start]
         return Sparse(start, self.column[keep], self.value[keep], self.width)
 
-    def entries_of(self, rows: IntArray) -> tuple[IntArray, IntArray]:
-        """The `start` of a matrix made of these rows, and the entries that fill it."""
-        lengths = self.start[rows + 1] - self.start[rows]
-        start = np.zeros(len(rows) + 1, np.int64)
-        np.cumsum(lengths, out=start[1:])
-        return start, np.repeat(self.start[rows] - start[:-1], lengths) + np.arange(start[-1])
+    def entries_of(
+        self, rows: IntArray, used: BoolArray | None = None
+    ) -> tuple[IntArray, IntArray]:
+        return entries_of(self.start, rows, used)
 
     def taken(self, rows: IntArray) -> "Sparse":
         start, entries = self.entries_of(rows)
@@ -102,3 +112,7 @@ class Sparse:
         """A SciPy view, for products. Anything that sorts it in place needs a copy."""
         start = self.start.astype(np.int32) if len(self.column) < MOST_ROWS else self.start
         return scipy.sparse.csr_array((self.value, self.column, start), (len(self), self.width))
+
+    @cached_property
+    def transposed(self) -> Any:
+        return self.csr.T

@@ -17,6 +17,11 @@ LARGEST_REWARD = 1e150  # its square, in a variance, is still a number
 LAYOUT = "The layout is (state, action, next state)."
 
 
+def is_zero(probability: FloatArray) -> BoolArray:
+    """1 − 0.9 − 0.1 is a zero too, though it rounds to −3e-17."""
+    return (probability <= 0) & (probability > -1e-15)
+
+
 def distributions(
     rows: Sparse,
     used: BoolArray,
@@ -51,9 +56,10 @@ def transition_rows(transitions: Any) -> tuple[Any, int, int]:
         if len(shape) == 2 and min(shape) > 0 and shape[0] % shape[1] == 0:
             return transitions, shape[1], shape[0] // shape[1]
         flipped = len(shape) == 2 and min(shape) > 0 and shape[1] % shape[0] == 0
+        advice = " Pass its transpose, transitions.T." if flipped else ""
         raise ModelError(
             f"transitions is sparse with shape {shape}, but must be (S·A, S), with row s·A + a."
-            + " Pass its transpose, transitions.T." * flipped
+            + advice
         )
     array = as_floats("transitions", transitions)
     shape = array.shape
@@ -76,9 +82,12 @@ def transition_advice(matrix: Any, actions: int, total: float) -> str:
                 sums = cube.sum(axis)
             if cube.shape[axis] == len(cube) and np.abs(sums - 1).max() <= SLACK:
                 return f"{LAYOUT} Axis {axis} sums to 1: pass transitions.transpose({order})."
-    if total == 0:
-        return "Mark the state in `terminal`, or the action as not `available`."
-    return LAYOUT
+    advice = (
+        "Mark the state in `terminal`, or the action as not `available`." if total == 0 else LAYOUT
+    )
+    if is_sparse(matrix) and total < 1:  # as `transitions` is, where outcomes are done
+        advice += " If the rest ends the episode, use MDP.from_outcomes, with `done`."
+    return advice
 
 
 def terminal_mask(terminal: Any, states: int) -> BoolArray:
@@ -139,11 +148,11 @@ def rewards_of(
     by_outcome = True
     if is_sparse(rewards) and rewards.shape == (S * A, S):
         table = Sparse.of("rewards", rewards).csr
-        paid = np.asarray(table[outcomes.row_of_entries(), outcomes.column]).ravel()
+        amounts = np.asarray(table[outcomes.row_of_entries(), outcomes.column]).ravel()
     elif is_sparse(rewards):
         raise ModelError(f"rewards is sparse with shape {rewards.shape}, but must be {S * A, S}.")
     elif (table := as_floats("rewards", rewards)).shape == (S, A, S):
-        paid = table.reshape(-1, S)[outcomes.row_of_entries(), outcomes.column]
+        amounts = table.reshape(-1, S)[outcomes.row_of_entries(), outcomes.column]
     elif table.shape in [(S, A), (S,)]:
         if table.ndim == 1 and table[terminal].any():
             state = int(np.argmax(terminal & (table != 0)))
@@ -151,7 +160,7 @@ def rewards_of(
                 f"rewards[{state}] is {table[state]}, but state {state} is terminal, and (S,) "
                 "rewards are paid on leaving a state. To pay on arrival, pass (S, A, S) rewards."
             )
-        paid, by_outcome = np.where(used, table.reshape(S, -1), 0.0).ravel(), False
+        amounts, by_outcome = np.where(used, table.reshape(S, -1), 0.0).ravel(), False
     else:
         advice = {(A, S): " Pass rewards.T.", (A, S, S): " Pass rewards.transpose(1, 0, 2)."}
         raise ModelError(
@@ -164,17 +173,17 @@ def rewards_of(
             return place("rewards", (*divmod(outcomes.row_of(i), A), outcomes.column[i]))
         return place("rewards", divmod(i, A)[: table.ndim])
 
-    check_rewards(paid, name)
-    return paid, by_outcome
+    check_rewards(amounts, name)
+    return amounts, by_outcome
 
 
-def check_rewards(paid: FloatArray, name: Callable[[int], str]) -> None:
-    fine = np.abs(paid) <= LARGEST_REWARD
+def check_rewards(amounts: FloatArray, name: Callable[[int], str]) -> None:
+    fine = np.abs(amounts) <= LARGEST_REWARD
     if not fine.all():
         i = int(fine.argmin())
+        advice = " To rule an action out, use `available`." if amounts[i] == -np.inf else ""
         raise ModelError(
-            f"{name(i)} is {paid[i]}, but must be finite and within ±{LARGEST_REWARD:g}."
-            + " To rule an action out, use `available`." * int(paid[i] == -np.inf)
+            f"{name(i)} is {amounts[i]}, but must be finite and within ±{LARGEST_REWARD:g}.{advice}"
         )
 
 

@@ -59,7 +59,7 @@ class GeneralMoments:
             flows = timeline.transitions.T if transposed else timeline.transitions
             return np.asarray(discount * (flows @ carried) + source)
         if self.size > self.model.n / 2 > 16:
-            inverse = timeline.inverse(discount)
+            inverse = timeline.system.inverse(discount)
             return (inverse.T if transposed else inverse) @ source
         dense = source.toarray() if is_sparse(source) else source
         return timeline.system.solve(dense, discount, transposed)

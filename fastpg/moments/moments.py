@@ -1,6 +1,7 @@
 """`moments` and `optimal_baseline`: an estimator's bias and variance, without sampling."""
 
-from functools import cached_property
+import math
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,17 @@ from fastpg.arguments import as_count
 from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
-from fastpg.moments.baseline import best_baseline
+from fastpg.model.scores import others
+from fastpg.moments import plain
 from fastpg.moments.decomposition import Decomposition
+from fastpg.moments.rule import Rule, RuleSource, rule_for
 from fastpg.moments.setting import OnModel
 from fastpg.moments.tabular import cross_terms_for
 from fastpg.resources import require_memory
-from fastpg.sampling.estimators import Estimator, RewardToGo, TotalReturn, as_estimator
+from fastpg.solvers.compiled import CompiledProblem
+from fastpg.solvers.ladder import Rounded, rounded
+from fastpg.solvers.system import Discount
+from fastpg.solvers.timeline import Timeline
 
 
 class Moments:
@@ -25,38 +31,33 @@ class Moments:
     exact variance is implemented, asking for one raises a `ModelError` that says so.
     """
 
-    def __init__(self, setting: OnModel, estimator: Estimator, episodes: int) -> None:
-        rule = estimator._rule(setting)
-        self._decomposition, self._episodes, self._missing = (
-            Decomposition(setting, rule),
-            episodes,
-            "",
-        )
-        self.mean: FloatArray = self._decomposition.mean()
-        if setting.average:
-            self._missing = f"{estimator} under AverageReward"
-        elif rule.coupling:
-            self._missing = f"{estimator}, which couples the episodes"
-            if rule.coupling == 1:  # each episode's own return is in its baseline
-                self.mean *= 1 - 1 / episodes
-            elif episodes < 2:
-                raise ModelError('The "leave_one_out" baseline needs episodes ≥ 2.')
-        self.bias: FloatArray = self.mean - setting.evaluation.gradient
+    def __init__(self, problem: Problem, theta: ArrayLike, estimator: Any, episodes: int) -> None:
+        self._setting = setting = OnModel(problem, theta)
+        self._estimator, self._episodes = estimator, episodes
+        self._rule = rule = rule_for(estimator, setting)
+        gradient = setting.evaluation.gradient
+        if rule.is_unbiased:
+            self.mean: FloatArray = gradient.copy()
+        else:
+            self.mean = exact_mean(setting, rule)
+        if rule.coupling:  # each episode's own return is in its baseline
+            self.mean *= (1 - 1 / episodes) * rule.coupling.scale(episodes)
+        self.bias: FloatArray = self.mean - gradient
 
-    def _second_moment(self, outer: bool) -> FloatArray:
-        if self._missing:
-            raise ModelError(
-                f"No exact variance is implemented for {self._missing}. Its `mean` and `bias` are "
-                "exact, and `estimate` gives a standard error."
+    def _spread(self, outer: bool) -> FloatArray:
+        if not has_exact_variance(self._setting, self._rule):
+            why = (
+                " under AverageReward" if self._setting.average else ", which couples the episodes"
             )
-        return cross_terms_for(self._decomposition).second_moment(
-            self._decomposition.weights(), outer
-        )
+            raise ModelError(
+                f"No exact variance is implemented for {self._estimator}{why}. Its `mean` and "
+                "`bias` are exact, and `estimate` gives a standard error."
+            )
+        return exact_variance(self._setting, self._rule, outer) / self._episodes
 
     @cached_property
     def variance(self) -> FloatArray:
-        spread = self._second_moment(False).reshape(self.mean.shape) - self.mean**2
-        return np.maximum(spread, 0) / self._episodes
+        return self._spread(outer=False).reshape(self.mean.shape)
 
     @property
     def mse(self) -> float:
@@ -65,11 +66,16 @@ class Moments:
     def covariance(self) -> FloatArray:
         """The covariance matrix of the flattened estimate."""
         require_memory(32 * self.mean.size**2, f"The covariance of {self.mean.size:,} entries")
-        return (self._second_moment(True) - np.outer(self.mean, self.mean)) / self._episodes
+        return self._spread(outer=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self._setting.problem, self._setting.theta, self._estimator, self._episodes
+        public = {name: x for name, x in vars(self).items() if not name.startswith("_")}
+        return Moments, arguments, public
 
     def __repr__(self) -> str:
         mean, bias = np.linalg.norm(self.mean), np.linalg.norm(self.bias)
-        text = f"Moments(‖mean‖={mean:.6g}, ‖bias‖={bias:.3g}"
+        text = f"Moments(|mean|={mean:.6g}, |bias|={bias:.3g}"
         try:
             return f"{text}, total variance={self.variance.sum():.6g})"
         except ModelError:
@@ -77,17 +83,56 @@ class Moments:
 
 
 def moments(
-    problem: Problem, theta: ArrayLike, estimator: Estimator, *, episodes: int = 1
+    problem: Problem, theta: ArrayLike, estimator: RuleSource, *, episodes: int = 1
 ) -> Moments:
     """The exact mean, bias and variance of an estimator."""
-    return Moments(OnModel(problem, theta), as_estimator(estimator), as_count("episodes", episodes))
+    return Moments(problem, theta, estimator, as_count("episodes", episodes))
 
 
-def optimal_baseline(problem: Problem, theta: ArrayLike, estimator: Estimator) -> Any:
-    """The baseline with the least total variance: (S,), or a number for `TotalReturn`."""
-    setting = OnModel(problem, theta)
-    if isinstance(estimator, TotalReturn):
-        return best_baseline(setting, TotalReturn()._rule(setting))
-    if isinstance(estimator, RewardToGo):
-        return best_baseline(setting, RewardToGo(None, estimator.discount_scores)._rule(setting))
-    raise ModelError(f"estimator must be TotalReturn() or RewardToGo(), not {estimator!r}.")
+def exact_mean(setting: OnModel, rule: Rule) -> FloatArray:
+    cost = plain.cost(setting.compiled) / setting.table.size
+    (by_logit,) = setting.ladder.guarded(
+        "The mean",
+        lambda timeline: Decomposition(setting, rule, timeline).mean_by_logit(),
+        setting.ladder.in_decimals(partial(plain.mean_by_logit, rule), cost),
+    )
+    return setting.table.pull_back(by_logit)
+
+
+def has_exact_variance(setting: OnModel, rule: Rule) -> bool:
+    return not (setting.average or rule.coupling)
+
+
+def variance_cost(compiled: CompiledProblem) -> float:
+    """The multiply-adds of `exact_variance`, roughly, at the rate of a sparse product."""
+    model, size = compiled.model, compiled.table.size
+    sweep = size * (len(model.outcomes.value) + len(model.observation_matrix.value) * model.actions)
+    if compiled.horizon:
+        in_lanes = compiled.tabular and not compiled.dense
+        return compiled.horizon * (sweep + 1e5) / (13 if in_lanes else 1)
+    return 0.3 * model.n**3 + (0 if compiled.tabular else sweep)
+
+
+def exact_variance(setting: OnModel, rule: Rule, outer: bool = False) -> FloatArray:
+    """Of each entry of one episode's estimate, flattened; or with `outer`, the covariance.
+
+    Under average reward, the rule's scores must be discounted by some w < 1. The result is then
+    that of their sum from the stationary distribution, times 1 − w².
+    """
+    w = rule.score_discount
+    steps_in_mean = math.sqrt((1 + w) / (1 - w)) if setting.average else 1.0
+
+    def in_floats(timeline: Timeline) -> Rounded:
+        parts = Decomposition(setting, rule, timeline)
+        weights, mean = parts.weights(), parts.mean().ravel() * steps_in_mean
+        second = cross_terms_for(parts).second_moment(weights, outer)
+        visits = parts.chosen(parts.visits(Discount(parts.weight, parts.weight))).sum(0)
+        moves = timeline.by_observation(visits * timeline.chance) * others(timeline.system.pi)
+        reach = setting.table.row_norm * setting.table.column_norm
+        scale = np.abs(second).max() + parts.scale**2 * moves.max() * reach
+        return rounded(second - (np.outer(mean, mean) if outer else mean**2), scale)
+
+    cost = np.inf if setting.average else plain.cost(setting.compiled, outer)
+    in_decimals = setting.ladder.in_decimals(partial(plain.variance, rule, outer), cost)
+    (spread,) = setting.ladder.guarded("The variance", in_floats, in_decimals)
+    return spread if outer else np.maximum(spread, 0)

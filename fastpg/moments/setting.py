@@ -1,6 +1,6 @@
 """Where an estimator is used: on a problem, whose exact values it may ask for, or on recordings."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
@@ -8,48 +8,69 @@ import numpy as np
 
 from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError
-from fastpg.exact.evaluation import Evaluation
+from fastpg.exact.evaluation import Evaluation, mend_small_values, solution_of
 from fastpg.exact.problem import as_problem
-from fastpg.model.policies import entropy_rewards
+from fastpg.model.policies import PolicyTable
 from fastpg.model.validation import LARGEST_REWARD
+from fastpg.solvers.core import core_of
+from fastpg.solvers.ladder import PolicyLadder
+from fastpg.solvers.solution import Field
 from fastpg.solvers.system import PolicySystem
-from fastpg.solvers.timeline import Timeline
 
 
-class OnModel:
-    """One policy on one problem. Tables come out over the chain's states, with a time axis."""
+class Setting(ABC):
+    """What an estimator needs to know to become a `Rule`. Tables come out with a time axis."""
+
+    table: PolicyTable
+    gamma: float
+    average: bool  # the task never ends, and its criterion is the average reward
+
+    @property
+    @abstractmethod
+    def gain(self) -> float:
+        """The average reward, or 0 under another criterion."""
+
+    @property
+    @abstractmethod
+    def never_ends(self) -> bool:
+        """Whether an episode may go on for ever."""
+
+    @abstractmethod
+    def read(self, name: str, table: FloatArray, by_action: bool = False) -> FloatArray:
+        """Check a user's table of values or action values, and put it in the kernels' order."""
+
+    @abstractmethod
+    def on_model(self, word: str) -> "OnModel":
+        """The exact values, for the `word` that asks for them."""
+
+
+class OnModel(Setting):
+    """One policy on one problem. Tables are over the restricted model's n states."""
 
     def __init__(self, problem: Any, theta: Any) -> None:
-        self.problem = as_problem(problem)
-        self.compiled = self.problem._solvers.compiled
-        self.model, self.table = self.compiled.model, self.compiled.table
+        self.problem, core = as_problem(problem), core_of(problem)
+        self.compiled, self.model, self.table = core.compiled, core.compiled.model, core.table
         self.theta = self.table.read(theta).copy()
         self.gamma, self.average = self.compiled.gamma, self.compiled.class_count > 0
-        if self.compiled.class_count > 1:
+        self.ladder = PolicyLadder(core.solvers, self.theta)
+        if (count := self.compiled.class_count) > 1:
             raise ModelError(
                 f"AverageReward is sampled from the stationary distribution, but this model can "
-                f"reach {self.compiled.class_count} recurrent classes. Start in one, or use Discounted."
+                f"reach {count} recurrent classes. Start in one, or use Discounted."
             )
 
     @cached_property
     def evaluation(self) -> Evaluation:
         return self.problem.evaluate(self.theta)
 
-    @cached_property
+    @property
     def system(self) -> PolicySystem:
-        return PolicySystem(self.problem._solvers, self.theta)
-
-    @cached_property
-    def timeline(self) -> Timeline:
-        return Timeline(self.system)
-
-    @cached_property
-    def bonus(self) -> FloatArray:
-        return entropy_rewards(self.table, self.theta, self.compiled.entropy)
+        """For the policy's probabilities and products. Solves go through the ladder."""
+        return self.ladder.timeline().system
 
     @property
     def start(self) -> FloatArray:
-        return self.evaluation._solution.occupancy[0] if self.average else self.model.start
+        return self.evaluation.occupancy[self.model.states] if self.average else self.model.start
 
     @property
     def gain(self) -> float:
@@ -57,29 +78,33 @@ class OnModel:
 
     @property
     def never_ends(self) -> bool:
-        return not self.compiled.horizon and (not self.model.ends or bool(self.model.endless.any()))
+        can_be_endless = not self.model.ends or bool(self.model.endless.any())
+        return can_be_endless and not self.compiled.horizon
 
-    def values(self, _word: str) -> FloatArray:
+    def on_model(self, word: str) -> "OnModel":
+        return self
+
+    @cached_property
+    def values(self) -> FloatArray:
         if not self.compiled.horizon:
-            return self.evaluation._solution.v
+            solution = solution_of(self.evaluation)
+            mend_small_values(self.ladder, solution.v[0], solution.report[0, Field.VALUE_NOISE])
+            return solution.v
         table = np.empty((self.compiled.horizon, self.model.n))
-        self.system.space().sweep(table)
+        self.system.workspace.sweep(table)
         return table
 
     def action_values(self) -> tuple[FloatArray, FloatArray | None]:
         """Q without this step's entropy, and that entropy by observation and action."""
-        later = self.timeline.later(self.values("exact"))
-        q = self.model.reward - self.gain + self.gamma * self.timeline.ahead(later)
-        return q, self.bonus if self.compiled.entropy else None
-
-    def optimal(self, find: Callable[["OnModel"], Any]) -> Any:
-        return find(self)
+        timeline = self.ladder.timeline()
+        q = self.model.reward - self.gain + self.gamma * timeline.ahead(timeline.later(self.values))
+        return q, self.system.bonus if self.compiled.entropy else None
 
     def read(self, name: str, table: FloatArray, by_action: bool = False) -> FloatArray:
         mdp, horizon = self.problem.mdp, self.compiled.horizon
-        shape = (mdp.n_states, mdp.n_actions)[: 1 + by_action]
+        shape = (mdp.n_states, mdp.n_actions) if by_action else (mdp.n_states,)
         if table.shape not in [(), shape, (horizon or -1, *shape)]:
-            timed = f" or {horizon, *shape}" * bool(horizon)
+            timed = f" or {horizon, *shape}" if horizon else ""
             raise ModelError(f"{name} has shape {table.shape}, but must be {shape}{timed}.")
         table = np.broadcast_to(table, table.shape or shape).reshape(-1, *shape)
         return check_finite_table(name, table[:, self.model.states])

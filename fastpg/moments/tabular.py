@@ -1,10 +1,8 @@
-"""The same terms as in routes.py, for a table of logits.
+"""The same terms as in general.py, for a table of logits.
 
 A score lives in its own state's block of theta, so it meets m′ and x′ only through the chance of
 coming back to that state.
 """
-
-from functools import cached_property
 
 import numpy as np
 
@@ -23,21 +21,8 @@ MOST_WORK = 5e10  # for each step of a horizon, which is some seconds
 class TabularMoments(GeneralMoments):
     """Without a horizon, in O(n³ + n²·A)."""
 
-    @cached_property
-    def _complement(self) -> FloatArray:
-        """1 − π, without cancellation."""
-        pi = self.timeline.chance
-        before = np.cumsum(pi, 1)
-        after = np.cumsum(pi[:, ::-1], 1)[:, ::-1]
-        return np.pad(before[:, :-1], ((0, 0), (1, 0))) + np.pad(after[:, 1:], ((0, 0), (0, 1)))
-
     def _score(self, weight: FloatArray, power: int = 1) -> FloatArray:
-        """Σ_a weight(s, a)·ψ(s, a)^power, as (n, A)."""
-        pi = self.timeline.chance
-        top = pi.argmax(1)[:, None] == np.arange(pi.shape[1])
-        rest = (weight * ~top).sum(1, keepdims=True)
-        others = np.where(top, rest, rest - weight + (weight * top).sum(1, keepdims=True))
-        return weight * self._complement**power + others * (-pi) ** power
+        return scores.weighted_scores(self.timeline.chance, weight, power)
 
     def _back(self, visits: FloatArray, by_outcome: FloatArray | None = None) -> FloatArray:
         outcomes = self.model.outcomes
@@ -51,11 +36,14 @@ class TabularMoments(GeneralMoments):
         decomposition, timeline = self.decomposition, self.timeline
         own, by_mean, by_noise, by_cross, source = (x[0] for x in weights[:5])
         drift = timeline.chance * decomposition.centred_td[0]
-        visits, noise = timeline.inverse(decomposition.weight), decomposition.noise.by_outcome[0]
+        visits, noise = (
+            timeline.system.inverse(decomposition.weight),
+            decomposition.noise.by_outcome[0],
+        )
         through_mean = by_mean * self._back(visits) + by_noise * self._back(visits, noise)
         total = self._score(own, 2)
         if weights.cross_discount:
-            crossing = timeline.inverse(weights.cross_discount)
+            crossing = timeline.system.inverse(weights.cross_discount)
             flows = timeline.flows(drift) + timeline.flows(timeline.chance, noise)
             through_mean += weights.coupling * by_cross * self._back(crossing @ (flows @ visits))
             total += 2 * self._score(by_cross * self._back(crossing)) * self._score(source)
@@ -65,7 +53,7 @@ class TabularMoments(GeneralMoments):
 
     def baseline_cross_term(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
         pi, centred_td = self.timeline.chance, self.decomposition.centred_td[0]
-        back = sum(c * self._back(self.timeline.inverse(c)) for c in (later, earlier) if c)
+        back = sum(c * self._back(self.timeline.system.inverse(c)) for c in (later, earlier) if c)
         return visits[0] * np.sum(self._score(pi * back) * self._score(pi * centred_td), 1)
 
 

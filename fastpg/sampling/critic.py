@@ -4,17 +4,20 @@ import numpy as np
 
 from fastpg.arrays import FloatArray, sums_by
 from fastpg.errors import ModelError
-from fastpg.exact.curvature import (
+from fastpg.exact.evaluation import Evaluation, as_evaluation
+from fastpg.exact.fisher import cell_mass
+from fastpg.exact.least_squares import least_squares
+from fastpg.exact.natural import (
     CompatibleCritic,
-    as_evaluation,
-    critic_with,
-    fit_scores,
-    natural_gradient,
+    exact_critic,
+    fit_logits,
+    require_one_class,
 )
-from fastpg.exact.evaluation import Evaluation
+from fastpg.model.scores import centred, score_matrix
 from fastpg.moments.rule import Rule
 from fastpg.sampling.recorded import cell_weights, check_within
-from fastpg.sampling.trajectories import Trajectories, as_trajectories
+from fastpg.sampling.trajectories import Trajectories, as_trajectories, origin_of, step_discounts
+from fastpg.solvers.core import core_of
 
 
 def compatible_critic(
@@ -24,14 +27,15 @@ def compatible_critic(
 
     The exact fit gives the exact gradient, and its weights are the natural gradient.
     """
-    evaluation = as_evaluation(evaluation, one_class="compatible_critic")
+    evaluation = as_evaluation(evaluation)
+    compiled = core_of(evaluation.problem).compiled
+    require_one_class(compiled, "compatible_critic")
     if trajectories is None:
-        return critic_with(evaluation, natural_gradient(evaluation))
-    episodes, compiled = as_trajectories(trajectories), evaluation.problem._solvers.compiled
-    table, gamma = compiled.table, compiled.gamma
+        return exact_critic(evaluation)
+    episodes, table, gamma = as_trajectories(trajectories), compiled.table, compiled.gamma
     check_within(table, episodes)
     cells, size = episodes.observations * table.actions + episodes.actions, table.mask.size
-    mass = sums_by(cells, episodes._discounts(gamma), size).reshape(table.mask.shape)
+    mass = sums_by(cells, step_discounts(episodes, gamma), size).reshape(table.mask.shape)
     if compiled.class_count:
         sums = sums_by(cells, _differential_returns(evaluation, episodes), size)
     else:
@@ -40,20 +44,25 @@ def compatible_critic(
     # ψ has mean 0 under π, so each observation's own mean is fitted apart.
     tried = evaluation.probabilities * (mass > 0)
     mean = np.sum(tried * returns, 1) / np.maximum(tried.sum(1), 1e-300)
-    weights, _ = fit_scores(evaluation, mass, (returns - mean[:, None]) * (mass > 0), mass > 0)
-    return critic_with(evaluation, weights)
+    target, pi = (returns - mean[:, None]) * (mass > 0), evaluation.probabilities
+    if table.features is None:
+        weights = fit_logits(table.mask * 1.0, target)
+    else:
+        weights = least_squares(score_matrix(table, pi), np.sqrt(mass.ravel()), target.ravel()).x
+    advantage = centred(pi, table.logits(weights)) * table.mask
+    return CompatibleCritic(weights, advantage, table.pull_back(cell_mass(evaluation) * advantage))
 
 
 def _differential_returns(evaluation: Evaluation, runs: Trajectories) -> FloatArray:
     """Σ (r − J) until the commonest state is next reached; a run's end adds the exact value."""
-    v, last = evaluation.v, runs._final_states
-    if not runs._continuing or runs._n_states != len(v):
+    v, origin = evaluation.v, origin_of(runs)
+    if not origin.continuing or origin.n_states != len(v):
         raise ModelError(
             "Under AverageReward, trajectories must come from `sample` on this problem."
         )
     home, ends = np.argmax(evaluation.occupancy), np.cumsum(runs.lengths) - 1
     rewards = runs.rewards - evaluation.objective
-    rewards[ends] += v[last] - v[home]
+    rewards[ends] += v[origin.final_states] - v[home]
     closes = np.append(runs.states[1:] == home, True)
     closes[ends] = True
     totals = np.cumsum(rewards)

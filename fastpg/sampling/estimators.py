@@ -3,9 +3,8 @@
 One object serves `estimate`, `moments` and `optimize`, and recorded episodes through `gradient`.
 """
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,30 +12,20 @@ from numpy.typing import ArrayLike
 from fastpg.arguments import as_flag, as_floats, as_instance, as_number, shown
 from fastpg.arrays import FloatArray, frozen
 from fastpg.errors import ModelError
-from fastpg.exact.curvature import CompatibleCritic
+from fastpg.exact.natural import CompatibleCritic
+from fastpg.exact.problem import Problem
 from fastpg.model.policies import Policy
 from fastpg.moments.baseline import best_baseline
-from fastpg.moments.rule import COUPLINGS, Rule
-from fastpg.moments.setting import OnModel
-from fastpg.sampling.recorded import OnRecordings, policy_for, recorded_sums
+from fastpg.moments.rule import COUPLINGS, Rule, RuleSource, rule_for
+from fastpg.moments.setting import OnModel, Setting
+from fastpg.sampling.recorded import OnRecordings, check_same_policy, policy_for, recorded_sums
 from fastpg.sampling.trajectories import Trajectories, as_trajectories
 
-Setting: TypeAlias = OnModel | OnRecordings
 BASELINES = ("value", "optimal", *COUPLINGS)
 
 
-class Estimator(ABC):
-    @abstractmethod
-    def _rule(self, setting: Setting) -> Rule:
-        """The estimator, in the one form that the sampler and the moments work with."""
-
-    @property
-    def _words(self) -> set[str]:
-        return {x for x in vars(self).values() if isinstance(x, str)}
-
-    @property
-    def _needs_model(self) -> bool:
-        return bool(self._words - set(COUPLINGS))
+class Estimator(RuleSource):
+    """What the estimators share. Each is a frozen dataclass that says how it becomes a `Rule`."""
 
     def gradient(
         self, policy: Policy, theta: ArrayLike, trajectories: Trajectories, *, gamma: float
@@ -47,6 +36,7 @@ class Estimator(ABC):
         setting = OnRecordings(table, trajectories, gamma)
         per_step = isinstance(self, GPOMDP) or setting.average
         count = max(len(trajectories.actions), 1) if per_step else len(trajectories)
+        check_same_policy(table, parameters, trajectories)
         sums = recorded_sums(self._rule(setting), table, parameters, trajectories)
         return sums[0].reshape(table.shape) / count
 
@@ -57,6 +47,11 @@ class Estimator(ABC):
         return (
             f"{type(self).__name__}({', '.join(f'{k}={brief(x)}' for k, x in vars(self).items())})"
         )
+
+
+def model_words(estimator: Estimator) -> set[str]:
+    """The words by which an estimator asks for exact values, which change with the policy."""
+    return {x for x in vars(estimator).values() if isinstance(x, str)} - set(COUPLINGS)
 
 
 def _table_or_word(name: str, value: Any, words: tuple[str, ...]) -> Any:
@@ -89,8 +84,8 @@ def _with_baseline(rule: Rule, baseline: Any, setting: Setting) -> Rule:
         if baseline in COUPLINGS:
             return replace(rule, coupling=COUPLINGS[baseline])
         if baseline == "value":
-            return replace(rule, baseline=setting.values(baseline))
-        baseline = setting.optimal(lambda model: best_baseline(model, rule))
+            return replace(rule, baseline=setting.on_model(baseline).values, exact=True)
+        baseline = best_baseline(setting.on_model(baseline), rule)
     return replace(rule, baseline=setting.read("baseline", np.asarray(baseline)))
 
 
@@ -129,9 +124,8 @@ class RewardToGo(Estimator):
 
     def _rule(self, setting: Setting) -> Rule:
         if setting.average or not self.discount_scores:
-            _refuse_endless(
-                "RewardToGo" + "(discount_scores=False)" * (not self.discount_scores), setting
-            )
+            name = "RewardToGo" if self.discount_scores else "RewardToGo(discount_scores=False)"
+            _refuse_endless(name, setting)
         rule = Rule(setting.gamma, setting.gamma if self.discount_scores else 1.0, setting.gamma)
         return _with_baseline(rule, self.baseline, setting)
 
@@ -156,17 +150,18 @@ class ActorCritic(Estimator):
         )
 
     def _rule(self, setting: Setting) -> Rule:
-        if self.lam == 1 if setting.average else not self.discount_scores:
-            fault = "lam=1" if setting.average else "discount_scores=False"
-            _refuse_endless(f"ActorCritic({fault})", setting)
+        if setting.average and self.lam == 1:
+            _refuse_endless("ActorCritic(lam=1)", setting)
+        if not setting.average and not self.discount_scores:
+            _refuse_endless("ActorCritic(discount_scores=False)", setting)
         if isinstance(self.critic, str):
-            critic = setting.values("exact")
+            critic = setting.on_model("exact").values
         else:
             critic = setting.read("critic", np.asarray(self.critic))
         weight = setting.gamma if self.discount_scores else 1.0
         gamma = setting.gamma
         rule = Rule(gamma, weight, gamma, self.lam, setting.gain, critic)
-        return replace(rule, bootstraps=True, exact=self._needs_model)
+        return replace(rule, bootstraps=True, exact=isinstance(self.critic, str))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -184,7 +179,7 @@ class ActionValue(Estimator):
 
     def _rule(self, setting: Setting) -> Rule:
         if isinstance(self.critic, str):
-            by_pair, by_cell = setting.action_values()
+            by_pair, by_cell = setting.on_model("exact").action_values()
         elif isinstance(self.critic, CompatibleCritic):
             by_pair, by_cell = setting.read("critic", np.zeros(()), True), self.critic.advantage
             if by_cell.shape != setting.table.mask.shape:
@@ -195,7 +190,12 @@ class ActionValue(Estimator):
             by_pair, by_cell = setting.read("critic", np.asarray(self.critic), True), None
         gamma = setting.gamma
         return Rule(
-            gamma, gamma, gamma, action_values=by_pair, by_cell=by_cell, exact=self._needs_model
+            gamma,
+            gamma,
+            gamma,
+            action_values=by_pair,
+            by_cell=by_cell,
+            exact=isinstance(self.critic, str),
         )
 
 
@@ -219,6 +219,16 @@ class GPOMDP(Estimator):
 def as_estimator(estimator: object) -> Estimator:
     example = "one of fastpg.estimators, such as RewardToGo()"
     return as_instance("estimator", estimator, Estimator, example)  # type: ignore[type-abstract]
+
+
+def optimal_baseline(problem: Problem, theta: ArrayLike, estimator: Estimator) -> Any:
+    """The baseline with the least total variance: (S,), or a number for `TotalReturn`."""
+    setting = OnModel(problem, theta)
+    if not isinstance(estimator, TotalReturn | RewardToGo):
+        raise ModelError(
+            f"estimator must be TotalReturn() or RewardToGo(), not {shown(estimator)}."
+        )
+    return best_baseline(setting, rule_for(replace(estimator, baseline=None), setting))
 
 
 def default_estimator(average: bool) -> Estimator:

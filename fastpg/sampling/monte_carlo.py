@@ -7,7 +7,7 @@ order. So the standard errors cost nothing per step, and the workers do not chan
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,32 +18,16 @@ from fastpg.arguments import as_generator, as_workers
 from fastpg.arrays import FloatArray, IntArray
 from fastpg.errors import ModelError, TooLargeError
 from fastpg.exact.problem import Problem
+from fastpg.model.mdp import data_of
 from fastpg.model.sparse import MOST_ROWS, Sparse
-from fastpg.moments.rule import Rule
+from fastpg.moments.rule import Rule, rule_for
 from fastpg.moments.setting import OnModel
 from fastpg.resources import cpu_count, in_order, require_memory, shares
-from fastpg.sampling.estimators import Estimator, as_estimator, default_estimator
+from fastpg.sampling.estimators import Estimator, default_estimator
 from fastpg.sampling.plan import EpisodePlan, plan_episodes
 from fastpg.sampling.recorded import recorded_sums
-from fastpg.sampling.trajectories import Trajectories
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
-    """Monte Carlo means with their standard errors, which are nan for a single episode."""
-
-    gradient: FloatArray
-    stderr: FloatArray
-    objective: float
-    objective_stderr: float
-    steps: int
-
-    def __repr__(self) -> str:
-        return (
-            f"Estimate(objective={self.objective:.6g} ± {self.objective_stderr:.2g}, "
-            f"max|gradient|={np.abs(self.gradient).max():.4g} ± {self.stderr.max():.2g}, "
-            f"steps={self.steps:,})"
-        )
+from fastpg.sampling.standard_errors import Estimate, errors_after_rare_events
+from fastpg.sampling.trajectories import Origin, Trajectories
 
 
 def seeds_for(rng: np.random.Generator, count: int) -> Any:
@@ -72,7 +56,7 @@ def _sampler(setting: OnModel, start: FloatArray, key: str, plan: EpisodePlan) -
         rows = model.observation_matrix.taken(np.repeat(np.arange(model.n), A))
         cells = rows.column * A + rows.row_of_entries() % A
         posterior = Sparse(rows.start, cells, rows.value * system.pi.ravel()[cells], 0)
-    bonus = setting.bonus if setting.compiled.entropy else None
+    bonus = system.bonus if setting.compiled.entropy else None
     sampler = sampling.Sampler(
         model,
         setting.table,
@@ -132,7 +116,7 @@ def _trajectories(
         states, seen, actions, last, rewards, running = sampler.episodes(
             seeds, first, threads, place, label, model.arrival
         )
-    observation_matrix = mdp._sight
+    observation_matrix = data_of(mdp).observation_matrix
     is_certain = len(observation_matrix.column) == mdp.n_states and not model.noisy
     episodes = Trajectories.__new__(Trajectories)
     episodes.__setstate__(
@@ -143,12 +127,11 @@ def _trajectories(
             "lengths": lengths,
             "truncated": running & (plan.limit != setting.compiled.horizon),
             "final_observations": observation_matrix.column[last] if is_certain else None,
-            "available": mdp._mask,
+            "available": setting.table.mask,
             "states": states,
-            "_final_states": last,
-            "_n_states": mdp.n_states,
-            "_gamma": setting.gamma,
-            "_continuing": setting.average,
+            "_origin": Origin(
+                last, mdp.n_states, setting.gamma, setting.average, setting.system.pi
+            ),
         }
     )
     return episodes
@@ -168,22 +151,35 @@ def estimate(
 
     The default estimator is `RewardToGo()`, or `ActionValue("exact")` under average reward, which
     takes `steps` in place of `episodes`. `workers` is a thread count or an Executor; a seed gives
-    the same bits for any.
+    the same bits for any. Where the sample may have missed a rare event, the standard errors are
+    the exact ones, or else there is an `AccuracyWarning`.
     """
     setting, workers, generator = OnModel(problem, theta), as_workers(workers), as_generator(rng)
-    estimator = default_estimator(setting.average) if estimator is None else as_estimator(estimator)
-    rule = estimator._rule(setting)
+    rule = rule_for(default_estimator(setting.average) if estimator is None else estimator, setting)
     plan = plan_episodes(setting, rule, episodes, steps)
+    found = sample_means(setting, rule, plan, generator, workers)
+    exact = errors_after_rare_events(setting, rule, plan, found)
+    return found if exact is None else replace(found, stderr=exact[0], objective_stderr=exact[1])
+
+
+def sample_means(
+    setting: OnModel,
+    rule: Rule,
+    plan: EpisodePlan,
+    generator: np.random.Generator,
+    workers: int | Executor | None,
+) -> Estimate:
+    """The estimate, with the standard errors that the sample itself shows."""
     first = _blocks(setting, plan)
     threads = workers if isinstance(workers, int) else _threads(plan)
     if rule.coupling:
-        waves = _coupled_blocks(setting, estimator, plan, generator, threads)
+        waves = _coupled_blocks(setting, rule, plan, generator, threads)
     else:
         seeds = seeds_for(generator, len(first) - 1)
         job = setting.start, rule, plan
         if isinstance(workers, Executor):
             tasks = [
-                (problem, setting.theta, *job, seeds[a:b], first[a : b + 1])
+                (setting.problem, setting.theta, *job, seeds[a:b], first[a : b + 1])
                 for a, b in shares(len(seeds), plan.steps)
             ]
             whole = np.concatenate(in_order(workers, _remote_blocks, tasks))
@@ -233,7 +229,7 @@ def _remote_blocks(
 
 def _coupled_blocks(
     setting: OnModel,
-    estimator: Estimator,
+    rule: Rule,
     plan: EpisodePlan,
     rng: np.random.Generator,
     threads: int,
@@ -246,7 +242,7 @@ def _coupled_blocks(
     episodes = _trajectories(setting, plan, rng, threads)
     require_memory(36 * len(episodes.actions), "A baseline that couples the episodes")
     blocks = np.repeat(np.arange(len(first) - 1), np.diff(first))
-    sums = recorded_sums(estimator._rule(setting), setting.table, setting.theta, episodes, blocks)
+    sums = recorded_sums(rule, setting.table, setting.theta, episodes, blocks)
     totals = [np.bincount(blocks, x) for x in (episodes.returns(), episodes.lengths)]
     yield np.column_stack([sums, *totals])
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastpg.arguments import as_count
-from fastpg.errors import ModelError, UnderflowError
+from fastpg.errors import EndlessError, ModelError, UnderflowError
 from fastpg.moments.rule import Rule, steps_until_negligible
 from fastpg.moments.setting import OnModel
 from fastpg.resources import memory_limit
@@ -17,6 +17,8 @@ NO_LIMIT = steps_until_negligible(1)
 
 @dataclass(frozen=True)
 class EpisodePlan:
+    """How many episodes to run, and for how long."""
+
     episodes: int  # or runs, under average reward
     limit: int  # the most steps in one
     scored: int  # of which the first so many have scores
@@ -45,10 +47,9 @@ def mean_length(setting: OnModel, limit: int) -> float:
         return limit
     if setting.compiled.horizon and setting.gamma == 1:
         return max(float(setting.evaluation.occupancy.sum()), 1.0)
-    if setting.compiled.horizon:
-        return max(float(setting.timeline.forward(setting.model.start, 1.0).sum()), 1.0)
+    discount = 1.0 if setting.compiled.horizon else min(1 - 1 / limit, 1.0)
     try:
-        visits = setting.system.solve(setting.model.start, min(1 - 1 / limit, 1.0), True)
+        visits = setting.ladder.solved(lambda timeline: timeline.forward(setting.start, discount))
     except UnderflowError:
         return np.inf
     return max(float(visits.sum()), 1.0)
@@ -87,7 +88,7 @@ def plan_episodes(
             count, limit, limit, min(length, limit if limit < NO_LIMIT else np.inf), ragged
         )
     if plan.length > LONGEST_MEAN:
-        raise ModelError(
+        raise EndlessError(
             f"Episodes are expected to last {plan.length:.2g} steps, so sampling could never "
             f"finish (the limit is {LONGEST_MEAN:.0e}). Use the exact gradient, a FiniteHorizon, "
             "a smaller gamma, or a theta that ends episodes sooner."

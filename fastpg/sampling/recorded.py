@@ -1,7 +1,7 @@
 """Applying an estimator to stored episodes."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -9,36 +9,40 @@ from fastpg._kernels import sampling, tables
 from fastpg.arguments import as_floats
 from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError
-from fastpg.model.policies import LinearSoftmax, PolicyTable, as_policy, log_probabilities
-from fastpg.moments.rule import Rule
-from fastpg.moments.setting import check_finite_table
-from fastpg.sampling.trajectories import Trajectories
+from fastpg.model.policies import (
+    LinearSoftmax,
+    PolicyTable,
+    as_policy,
+    log_probabilities,
+    stored_features,
+)
+from fastpg.model.scores import weighted_scores
+from fastpg.moments.rule import Coupling, Rule
+from fastpg.moments.setting import Setting, check_finite_table
+from fastpg.sampling.trajectories import Trajectories, origin_of
 
 
-class OnRecordings:
+class OnRecordings(Setting):
     """Episodes with no model. Tables are indexed by state if the episodes have states."""
 
-    gain = 0.0
-    never_ends = False  # every recording does
-
     def __init__(self, table: PolicyTable, trajectories: Trajectories, gamma: float) -> None:
-        self.table, self.gamma, self.average = table, gamma, trajectories._continuing
+        self.table, self.gamma, self.average = table, gamma, origin_of(trajectories).continuing
         self.trajectories = trajectories
-        if self.average:
-            self.gain = float(trajectories.rewards.mean())
 
-    def values(self, word: str) -> Any:
+    @property
+    def gain(self) -> float:
+        return float(self.trajectories.rewards.mean()) if self.average else 0.0
+
+    @property
+    def never_ends(self) -> bool:
+        return False  # every recording does
+
+    def on_model(self, word: str) -> NoReturn:
         raise ModelError(f'"{word}" needs a model. For recorded episodes, pass an array instead.')
-
-    def action_values(self) -> Any:
-        return self.values("exact")
-
-    def optimal(self, _find: object) -> Any:
-        return self.values("optimal")
 
     def read(self, name: str, table: FloatArray, by_action: bool = False) -> FloatArray:
         episodes = self.trajectories
-        shape = (max(episodes._n_states, 1), self.table.actions)[: 1 + by_action]
+        shape = (max(origin_of(episodes).n_states, 1), self.table.actions)[: 1 + by_action]
         timed = table.ndim == len(shape) + 1
         table = np.full(shape, table) if table.ndim == 0 else table
         table = table if timed else table[None]
@@ -63,8 +67,8 @@ def policy_for(policy: Any, theta: Any, episodes: Trajectories) -> tuple[PolicyT
     if mask is None:
         if not isinstance(as_policy(policy), LinearSoftmax):
             shape = as_floats("theta", theta).shape
-        elif isinstance(policy._features, np.ndarray):
-            shape = policy._features.shape[:2]
+        elif isinstance(features := stored_features(policy), np.ndarray):
+            shape = features.shape[:2]
         else:
             raise ModelError(
                 "Sparse features do not say how many actions there are: give the trajectories "
@@ -78,6 +82,23 @@ def policy_for(policy: Any, theta: Any, episodes: Trajectories) -> tuple[PolicyT
     table = PolicyTable(as_policy(policy), mask)
     check_within(table, episodes)
     return table, table.read(theta)
+
+
+def check_same_policy(table: PolicyTable, theta: FloatArray, episodes: Trajectories) -> None:
+    """The estimators have no importance weights, so they hold only for the policy that acted."""
+    drawn = origin_of(episodes).probabilities
+    if drawn is None:
+        return
+    change = np.abs(np.exp(log_probabilities(table, theta)) * table.mask - drawn)
+    change[np.bincount(episodes.observations, minlength=len(drawn)) == 0] = 0
+    if change.max() > 1e-6:  # which a theta that went through float32 keeps to
+        o, a = divmod(int(change.argmax()), table.actions)
+        raise ModelError(
+            f"These episodes were drawn under another policy: the probability of action {a} at "
+            f"observation {o} differs by {change.max():.2g}, so the estimate would be biased. "
+            "Sample again at this theta. To use them all the same, rebuild them as "
+            "Trajectories(observations, actions, rewards, lengths)."
+        )
 
 
 def check_within(table: PolicyTable, episodes: Trajectories) -> None:
@@ -97,14 +118,11 @@ def check_within(table: PolicyTable, episodes: Trajectories) -> None:
 
 def cell_weights(rule: Rule, A: int, size: int, episodes: Trajectories, cells: Any) -> FloatArray:
     """The total weight that the rule gives to each of `size` cells."""
-    if rule.coupling == 2 and len(episodes) < 2:
-        raise ModelError('The "leave_one_out" baseline needs at least 2 episodes.')
     keys = episodes.states if rule.uses_returns else episodes.states * A + episodes.actions
-    count, scale = len(episodes), 1.0
+    count, scale = len(episodes), rule.coupling.scale(len(episodes))
     if rule.coupling:  # once it is known, the batch's mean is a baseline like any other
         means = tables.returns(episodes.lengths, episodes.rewards, rule.gamma)[1] / count
-        scale = count / (count - 1) if rule.coupling == 2 else 1.0
-        rule = replace(rule, coupling=0, baseline=means[:, None])
+        rule = replace(rule, coupling=Coupling.NONE, baseline=means[:, None])
         keys = np.zeros(len(keys), np.int32)
     return scale * sampling.credit_recorded(
         rule,
@@ -128,7 +146,7 @@ def recorded_sums(
         count = blocks.max() + 1
     weights = cell_weights(rule, A, count * O * A, episodes, cells).reshape(count, O, A)
     pi = np.exp(log_probabilities(table, theta)) * table.mask
-    by_logit = weights - pi * weights.sum(2, keepdims=True)
+    by_logit = weighted_scores(pi, weights)
     return np.array([table.pull_back(block).ravel() for block in by_logit])
 
 
@@ -136,11 +154,11 @@ def _bootstrap(rule: Rule, episodes: Trajectories) -> FloatArray:
     """What follows each episode: the critic's value if it was cut short, and otherwise 0."""
     following, cut = np.zeros(len(episodes)), episodes.truncated
     if rule.bootstraps and rule.baseline is not None and cut.any():
-        if episodes._final_states is None:
+        if (final_states := origin_of(episodes).final_states) is None:
             raise ModelError(
                 "A critic needs `final_observations` to go on from truncated episodes."
             )
-        critic, last = rule.baseline, episodes._final_states[cut]
+        critic, last = rule.baseline, final_states[cut]
         if last.max() >= critic.shape[1] or not np.isfinite(critic[:, last]).all():
             raise ModelError("critic must have a finite value for each final observation.")
         times = episodes.lengths[cut] * (len(critic) > 1)

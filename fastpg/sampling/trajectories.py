@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,6 +38,16 @@ class Batch:
         return vars(self)[name]
 
 
+class Origin(NamedTuple):
+    """What is known of where episodes came from. Only `sample` knows it all."""
+
+    final_states: IntArray | None
+    n_states: int
+    gamma: float | None = None
+    continuing: bool = False  # runs of a task under average reward
+    probabilities: FloatArray | None = None  # π(a|o)
+
+
 class Trajectories(Immutable):
     """Episodes, stored flat: one entry for each step, one episode after another.
 
@@ -59,10 +68,7 @@ class Trajectories(Immutable):
     final_observations: IntArray | None
     available: BoolArray | None
     states: IntArray
-    _final_states: IntArray | None
-    _n_states: int
-    _gamma: float | None  # the sampled problem's
-    _continuing: bool  # runs of a task under average reward
+    _origin: Origin
 
     def __init__(
         self,
@@ -99,10 +105,7 @@ class Trajectories(Immutable):
                 "final_observations": last,
                 "available": None if available is None else as_flags("available", available),
                 "states": seen,
-                "_final_states": last,
-                "_n_states": int(seen.max(initial=-1)) + 1,
-                "_gamma": None,
-                "_continuing": False,
+                "_origin": Origin(last, int(seen.max(initial=-1)) + 1),
             }
         )
 
@@ -165,36 +168,28 @@ class Trajectories(Immutable):
         """For each episode, whether it ran to the end of the task."""
         return ~self.truncated
 
-    @cached_property
-    def _times(self) -> IntArray:
-        return np.arange(len(self.actions)) - np.repeat(
-            np.cumsum(self.lengths) - self.lengths, self.lengths
-        )
-
     def _discount(self, gamma: float | None) -> float:
-        return as_number("gamma", self._gamma if gamma is None else gamma, 0, 1)
-
-    def _discounts(self, gamma: float | None) -> FloatArray:
-        """Each step's weight in its episode's objective."""
-        if gamma is None and self._continuing:
-            return np.repeat(1 / self.lengths, self.lengths)
-        return (self._discount(gamma) ** np.arange(self.lengths.max()))[self._times]
+        return as_number("gamma", self._origin.gamma if gamma is None else gamma, 0, 1)
 
     def returns(self, gamma: float | None = None) -> FloatArray:
         """Σ γ^t r_t in each episode. By default, the sampled problem's own objective."""
-        if gamma is None and self._continuing:
+        if gamma is None and self._origin.continuing:
             return self.returns(1) / self.lengths
         return tables.returns(self.lengths, self.rewards, self._discount(gamma))[0]
 
     def occupancy(self, gamma: float | None = None) -> FloatArray:
         """The mean of Σ γ^t [s_t = s] over the episodes."""
-        return sums_by(self.states, self._discounts(gamma), self._n_states) / len(self)
+        if gamma is None and self._origin.continuing:
+            weights = np.repeat(1 / self.lengths, self.lengths)
+        else:
+            weights = step_discounts(self, self._discount(gamma))
+        return sums_by(self.states, weights, self._origin.n_states) / len(self)
 
     def padded(self) -> Batch:
         """The episodes as arrays (episodes, time)."""
         longest = int(self.lengths.max())
         require_memory(
-            40 * len(self) * longest, f"Padding {len(self):,} episodes to {longest:,} steps"
+            56 * len(self) * longest, f"Padding {len(self):,} episodes to {longest:,} steps"
         )
         mask = np.arange(longest) < self.lengths[:, None]
         last = np.arange(longest) == self.lengths[:, None] - 1
@@ -217,8 +212,19 @@ class Trajectories(Immutable):
         )
 
     def __repr__(self) -> str:
-        cut = f", {self.truncated.sum():,} truncated" * bool(self.truncated.any())
+        cut = f", {self.truncated.sum():,} truncated" if self.truncated.any() else ""
         return f"Trajectories({len(self):,} episodes, {len(self.actions):,} steps{cut})"
+
+
+def origin_of(episodes: Trajectories) -> Origin:
+    return episodes._origin
+
+
+def step_discounts(episodes: Trajectories, gamma: float) -> FloatArray:
+    """γ^t for each step."""
+    lengths = episodes.lengths
+    times = np.arange(len(episodes.actions)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return (gamma ** np.arange(lengths.max()))[times]
 
 
 def _sized(name: str, array: Any, shape: tuple[int, ...]) -> Any:

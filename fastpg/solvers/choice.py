@@ -1,83 +1,104 @@
-"""The choice between elimination and iteration, which the user never has to make."""
+"""The choice between elimination and iteration, which the user never has to make.
+
+Costs count multiply-adds. The constants come from timing both sides of each choice, on x86-64 with
+AVX2; none of them changes a promise.
+"""
 
 import math
 from functools import cached_property
 
 from fastpg._kernels import exact
 from fastpg.resources import cpu_count, require_memory
-from fastpg.solvers.compiled import SMALL, CompiledProblem
+from fastpg.solvers.compiled import TINY, CompiledProblem
 from fastpg.solvers.plan import Plan, plan_elimination
+
+THREAD_COST = 2e6  # below this, a thread takes longer to start than it saves
+SHARED_SOLVE_COST = 2e7  # from here on, threads help within one direct solve
+ONE_AT_A_TIME_COST = 2e8  # and from here on, two policies at once fight over the cache
+MOST_PRODUCTS = 20_000  # that an iteration may take
+WIDEST_RETRY = 8192  # the widest front that is worth eliminating only to gain digits
+TOLERANCE = 1e-10  # the promise
+# The worst-case bound on J from a large elimination was at least 50 times its true error.
+OBJECTIVE_SLACK = 16
 
 
 class Solver:
-    """A compiled engine with one solver, and what is needed to spread work over it."""
+    """A compiled engine: it eliminates, by a `plan` if sparse, or iterates within a `budget`."""
 
     def __init__(
         self, compiled: CompiledProblem, plan: Plan | None = None, budget: int = 0
     ) -> None:
         n, outcomes = compiled.model.n, compiled.model.outcomes
-        self.iterative, self.uses_blas = budget > 0, False
+        self.compiled, self.iterative, self.uses_blas = compiled, budget > 0, False
         self.cost, scratch = compiled.cost, compiled.table.size * 4 + len(outcomes) * 4
-        # Rounding grows as the square root of the number of terms that meet in one entry.
+        # In units of 2⁻⁵³, it grows as the square root of the number of terms in one entry.
         self.rounding = 6 + math.sqrt(len(outcomes.value) / len(outcomes)) / 2
         if compiled.horizon:
-            scratch += compiled.horizon * n + compiled.flows
+            scratch += compiled.horizon * n + compiled.flow_cost
         elif budget:
-            self.cost += 60 * compiled.flows
+            self.cost += 60 * compiled.flow_cost
         else:
             front = plan.largest if plan else n
             self.cost += plan.cost if plan else n**3 / 3
             self.rounding = max(8, (2 if plan else 1.2) * math.sqrt(front))
             self.uses_blas = front >= exact.DENSE_BY_BLAS
             scratch += plan.factor_size if plan else n * n
-        require_memory(
-            8 * (scratch + compiled.dense * (len(outcomes) + n) * n), f"Solving for {n:,} states"
-        )
-        # Under average reward, an iteration's bound grows with the time between visits to state 0.
-        self.needs_refining = (
-            budget and compiled.class_count and (outcomes.column == 0).mean() < 0.01
-        )
-        self.suits_lanes = not budget and scratch < (2**20 if plan or compiled.horizon else 2**16)
-        self.engine = exact.Engine(compiled, plan, budget, self.rounding)
+        self.workspace_bytes = 8 * scratch
+        dense_rows = 8 * (len(outcomes) + n) * n if compiled.dense else 0
+        require_memory(self.workspace_bytes + dense_rows, f"Solving for {n:,} states")
 
-    def spread(self, runs: int, steps: int = 1) -> tuple[bool, int, int]:
+        # Under average reward, an iteration's bound grows with the time between visits to state 0.
+        slow_returns = budget and compiled.class_count and (outcomes.column == 0).mean() < 0.01
+        self.has_fast_path = compiled.recurrent is None and not slow_returns
+        self.suits_lanes = not budget and scratch < (2**20 if plan or compiled.horizon else 2**16)
+        slack = 1 if compiled.small or budget else OBJECTIVE_SLACK
+        self.engine = exact.Engine(compiled, plan, budget, self.rounding, slack * TOLERANCE)
+
+    def share_out(self, runs: int) -> tuple[bool, int, int]:
         """For this many policies: whether to use lanes, threads across them, and threads in one."""
         in_lanes = self.suits_lanes and runs > 1
-        if runs * steps * self.cost < 2e6:  # a thread would take longer to start than to help
+        if runs * self.cost < THREAD_COST:
             return in_lanes, 1, 1
-        if runs == 1 or (self.uses_blas and not in_lanes) or self.cost > 2e8:
-            return in_lanes, 1, cpu_count() if self.iterative or self.cost > 2e7 else 1
+        if runs == 1 or (self.uses_blas and not in_lanes) or self.cost > ONE_AT_A_TIME_COST:
+            shared = self.iterative or self.cost > SHARED_SOLVE_COST
+            return in_lanes, 1, cpu_count() if shared else 1
         return in_lanes, cpu_count(), 1
 
 
 class SolverChoice:
-    """Iterates where that might beat elimination, and eliminates for good once it has not."""
+    """The solver to try `first`, and the `direct` one. Both follow from the model alone."""
 
     def __init__(self, compiled: CompiledProblem) -> None:
         self.compiled = compiled
-        n = compiled.model.n
-        # Elimination costs about as much as this many products with the flows and their transpose.
-        cost = min(n**3 / 3, 15.0 * compiled.breadth**3) + 1500 * n
-        budget = int(min(cost / (compiled.flows * (1.5 if compiled.dense else 4) + 80 * n), 20_000))
-        worth_trying = (
-            not compiled.horizon and n > SMALL and budget >= (40 if compiled.dense else 60)
-        )
-        # Under average reward an iteration needs refining, which takes several solves more.
-        worth_trying &= not compiled.class_count or (budget >= 300 and not compiled.dense)
-        self.current = Solver(compiled, budget=budget) if worth_trying else self.direct
+        self.first = choose_solver(compiled, may_iterate=True)
 
     @cached_property
     def direct(self) -> Solver:
-        compiled, n = self.compiled, self.compiled.model.n
-        if (
-            compiled.horizon
-            or compiled.dense
-            or n <= 64
-            or len(compiled.pattern.column) > n * n / 8
-        ):
-            return Solver(compiled)
-        plan = plan_elimination(compiled.pattern, compiled.neighbours)
-        return Solver(compiled, plan if plan.cost < n**3 / 4 else None)
+        if not self.first.iterative:
+            return self.first
+        return choose_solver(self.compiled, may_iterate=False)
 
-    def stop_iterating(self) -> None:
-        self.current = self.direct
+    @property
+    def direct_is_affordable(self) -> bool:
+        return min(self.compiled.model.n, 3 * self.compiled.breadth) < WIDEST_RETRY
+
+
+def choose_solver(compiled: CompiledProblem, may_iterate: bool) -> Solver:
+    """Sweep a horizon; iterate where that may beat elimination; else eliminate, sparsely or not."""
+    n = compiled.model.n
+    if compiled.horizon or n <= TINY:
+        return Solver(compiled)
+    if may_iterate and not compiled.small:
+        # Elimination costs about as much as `budget` products with the flows and their transpose.
+        elimination = min(n**3 / 3, 15.0 * compiled.breadth**3) + 1500 * n
+        product = compiled.flow_cost * (1.5 if compiled.dense else 4) + 80 * n
+        budget = int(min(elimination / product, MOST_PRODUCTS))
+        needed = 40 if compiled.dense else 60  # by a model that mixes fast
+        if compiled.class_count:  # an iteration then needs refining, which takes several solves
+            needed = MOST_PRODUCTS + 1 if compiled.dense else 300
+        if budget >= needed:
+            return Solver(compiled, budget=budget)
+    if compiled.dense or len(compiled.pattern.column) > n * n / 8:
+        return Solver(compiled)
+    plan = plan_elimination(compiled.pattern, compiled.neighbours)
+    return Solver(compiled, plan if plan.cost < n**3 / 4 else None)

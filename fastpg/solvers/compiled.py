@@ -6,61 +6,90 @@ from functools import cached_property
 import numpy as np
 
 from fastpg._kernels import tables
+from fastpg.arrays import BoolArray, FloatArray
 from fastpg.model.criteria import AverageReward, Criterion, gamma_of, horizon_of
 from fastpg.model.graphs import distances
+from fastpg.model.mdp import data_of
 from fastpg.model.policies import PolicyTable
 from fastpg.model.restricted import RestrictedMDP
 from fastpg.model.sparse import Sparse
 from fastpg.resources import require_memory
 
-SMALL = 256  # up to this many states, dense elimination and its careful path are always cheap
+# These come from timing each side of the choice, on x86-64 with AVX2.
+TINY = 64  # up to this many states, a model's sparsity is not worth looking into
+SMALL = 256  # up to this many, dense elimination and its careful path are always cheap
+DENSE_SHARE = 1 / 4  # of entries that are not 0, from which dense rows are the faster
+EVEN_RATIO = 300  # rewards within this factor can share one error bound, which keeps ten digits
 
 
 class CompiledProblem:
+    """A restricted model, a criterion and a policy class, with what follows from them."""
+
     def __init__(
         self, model: RestrictedMDP, criterion: Criterion, table: PolicyTable, entropy: float
     ) -> None:
-        self.model, self.table, self.entropy = model, table, entropy
+        self.model, self.criterion, self.table, self.entropy = model, criterion, table, entropy
         self.gamma, self.horizon = gamma_of(criterion), horizon_of(criterion)
         n, outcomes = model.n, model.outcomes
-        self.dense = len(outcomes.value) > len(outcomes) * n / 4
+        self.small = n <= SMALL
+        self.dense = len(outcomes.value) > len(outcomes) * n * DENSE_SHARE
 
-        self.class_count, self.recurrent = 0, None
+        self.class_count = 0  # the recurrent classes under average reward
+        self.recurrent: BoolArray | None = None  # None: one class, and no transient state
         if isinstance(criterion, AverageReward):
             self.class_count = int(model.classes.max()) + 1
             if model.classes.any():
                 self.recurrent = model.classes >= 0
-        self.tabular = model.mdp._sees_states and table.features is None  # logits for each state
+        # Each state has logits of its own; and, if bare, no mask and no entropy.
+        self.tabular = data_of(model.mdp).fully_observed and table.features is None
         self.bare_table = self.tabular and not entropy and table.available is None
-        self.careful_first = bool(self.horizon) or (n <= SMALL and self.recurrent is None)
-
-        # Where no episode ends, a constant in the rewards changes no advantage, only digits.
-        paid = model.reward[model.available]
-        self.offset = 0.0 if model.ends else min(max(0.0, paid.min()), paid.max())
-        self.offset_rewards = ((model.reward - self.offset) + model.reward_low) * model.available
-        self.reward_size = np.abs(paid).max() + entropy
-        self.offset_reward_size = np.abs(self.offset_rewards).max()
-        self.even = self.dense
-        if self.horizon and not self.dense:
-            sizes = np.abs(self.offset_rewards).max(1)
-            self.even = sizes.max() <= 300 * sizes.min()
-        self.equivalent_action = tables.equivalent_actions(
-            outcomes.start, outcomes.column, outcomes.value, model.reward, model.reward_low
-        )
+        # The kernels themselves go from the fast path to the careful one.
+        self.careful_first = bool(self.horizon) or (self.small and self.recurrent is None)
+        self._set_rewards()
 
         # Multiply-adds, roughly, where a sparse one counts as four.
-        self.flows = n * n if self.dense else 4 * min(len(outcomes.value), n * n)
+        self.flow_cost = n * n if self.dense else 4 * min(len(outcomes.value), n * n)
         self.cost = table.cost + (len(outcomes) * n if self.dense else 8 * len(outcomes.value)) * 2
-        self.cost += (
-            self.horizon * (3 * self.flows + 40 * n) if self.horizon else min(n, 100) * n * n / 3
-        )
-        self.depth, self.breadth = (n, n) if n <= 64 or self.horizon else self._extent()
         if self.horizon:
+            self.cost += self.horizon * (3 * self.flow_cost + 40 * n)
             require_memory(
                 8 * self.horizon * (n + 4),
                 f"A horizon of {self.horizon:,} steps over {n:,} states",
                 "Use a shorter horizon, Discounted or AverageReward.",
             )
+        else:
+            self.cost += min(n, 100) * n * n / 3
+        self.depth, self.breadth = (n, n) if n <= TINY or self.horizon else self._extent()
+
+    def _set_rewards(self) -> None:
+        model, outcomes = self.model, self.model.outcomes
+        rewards = model.reward[model.available]
+        # Where no episode ends, a constant in the rewards changes no advantage, only digits.
+        self.offset = 0.0 if model.ends else min(max(0.0, rewards.min()), rewards.max())
+        self.offset_rewards = ((model.reward - self.offset) + model.reward_low) * model.available
+        self.reward_size = np.abs(rewards).max() + self.entropy
+        self.offset_reward_size = np.abs(self.offset_rewards).max()
+        self.even = self.dense  # the states have values of much the same size
+        if self.horizon and not self.dense:
+            sizes = np.abs(self.offset_rewards).max(1)
+            self.even = sizes.max() <= EVEN_RATIO * sizes.min()
+        self.equivalent_action = tables.equivalent_actions(
+            outcomes.start, outcomes.column, outcomes.value, model.reward, model.reward_low
+        )
+
+    @cached_property
+    def largest_reward(self) -> float:
+        """Of any outcome, with the entropy's unit."""
+        return float(np.abs(self._possible_rewards).max()) + self.entropy
+
+    @cached_property
+    def reward_range(self) -> float:
+        return float(np.ptp(self._possible_rewards)) + self.entropy
+
+    @property
+    def _possible_rewards(self) -> FloatArray:
+        rewards = self.model.varying_rewards
+        return self.model.reward[self.model.available] if rewards is None else rewards
 
     @property
     def pattern(self) -> Sparse:

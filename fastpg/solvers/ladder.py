@@ -1,124 +1,193 @@
-"""Ten digits or a warning: try the fast path, and then ever more careful ones."""
+"""Ten digits or a warning: the one ladder of accuracy, which every exact quantity climbs."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from fastpg._kernels import exact
 from fastpg.arrays import FloatArray
-from fastpg.errors import TooLargeError, UnderflowError, warn_of_accuracy
-from fastpg.resources import require_memory
-from fastpg.solvers.choice import SolverChoice
-from fastpg.solvers.compiled import CompiledProblem
-from fastpg.solvers.refinement import Refinement, Solution
-from fastpg.solvers.system import PolicySystem
+from fastpg.errors import StalledError, TooLargeError, UnderflowError, warn_of_accuracy
+from fastpg.solvers import decimals
+from fastpg.solvers.choice import TOLERANCE, SolverChoice
+from fastpg.solvers.system import EPS, PolicySystem
+from fastpg.solvers.timeline import Timeline
 
-Field: TypeAlias = exact.Field
 Status: TypeAlias = exact.Status
-Wanted: TypeAlias = exact.Wanted
-STATUS = int(Field.STATUS)
-CAREFUL_LIMIT = 4096  # the careful path takes 32·n² bytes, and a minute, at this many states
+T = TypeVar("T")
 
 
-def solve(solvers: SolverChoice, thetas: FloatArray, wanted: Wanted) -> Solution:
-    """Evaluate each row of `thetas`. Fields that were not wanted are None."""
-    compiled, solver, runs = solvers.compiled, solvers.current, len(thetas)
-    if runs > 1:
-        each = (
-            3 * compiled.table.mask.size + compiled.model.reward.size
-            if wanted >= Wanted.DETAILS
-            else 0
-        )
-        require_memory(
-            8 * runs * (compiled.table.size + each + 10), f"A batch of {runs:,} policies"
-        )
-    in_lanes, workers, threads = solver.spread(runs)
-    chunk = (
-        exact.LANES * max(1, min(int(2e5 / solver.cost), runs // (8 * workers))) if in_lanes else 1
-    )
-    if compiled.recurrent is None and (
-        not solver.needs_refining or wanted == Wanted.OBJECTIVE_ONLY
-    ):
-        solution = Solution(*solver.engine.run(thetas, wanted, in_lanes, chunk, workers, threads))
-    else:
-        compiled.table.check(thetas.reshape(runs, *compiled.table.shape))
-        solution = _unsolved(compiled, runs)
-    status = solution.report[:, STATUS]
-    if not compiled.careful_first and status.any() and Status.BAD_THETA not in status:
-        for i in np.flatnonzero(status):
-            _improve(solvers, thetas[i], wanted, solution, int(i))
-    return solution
+class Attempt(NamedTuple, Generic[T]):
+    """An answer with its error, relative to its size, and the verdict on that."""
+
+    status: Status
+    error: float
+    answer: T
 
 
-def _unsolved(compiled: CompiledProblem, runs: int) -> Solution:
-    table, model = compiled.table, compiled.model
-    shapes = [
-        (Field.FIELDS,),
-        (table.size,),
-        table.mask.shape,
-        (model.n,),
-        (model.n,),
-        model.reward.shape,
-    ]
-    solution = Solution(*(np.zeros((runs, *shape)) for shape in shapes))
-    solution.report[:, STATUS] = Status.NOT_FINITE
-    return solution
+class Job(Protocol[T]):
+    """A quantity that can be computed on each rung."""
+
+    def in_floats(self, direct: bool) -> Iterator[Attempt[T]]:
+        """Attempts with the first solver or the direct one, each with more care than the last."""
+
+    def in_decimals(self, budget: float) -> T | None:
+        """The answer to every digit, unless it takes over `budget` multiply-adds."""
 
 
-def _improve(
-    solvers: SolverChoice, theta: FloatArray, wanted: Wanted, batch: Solution, i: int
-) -> None:
-    """Replace row i of the batch with the best that the slower paths give."""
-    report = batch.report[i]
-    with np.errstate(all="ignore"):
-        for better in _attempts(solvers, theta, wanted, report):
-            status, error = better.report[STATUS], better.report[Field.TERM_ERROR]
-            if status < report[STATUS] or (
-                status == report[STATUS] and error < report[Field.TERM_ERROR]
-            ):
-                for table, row in zip(batch, better, strict=True):
-                    if table is not None:
-                        table[i] = row
-            if report[STATUS] == Status.ACCEPTED:
-                return
+def climb(solvers: SolverChoice, job: Job[T], best: Attempt[T] | None = None) -> Attempt[T]:
+    """The first attempt that is accepted, or else the best.
 
+    1. The first solver, in float64 and then with the job's own refinements.
+    2. Elimination, in the same way, if the first solver iterates.
+    3. Decimal arithmetic, on a small model.
 
-def _attempts(
-    solvers: SolverChoice, theta: FloatArray, wanted: Wanted, report: FloatArray
-) -> Iterator[Solution]:
-    compiled, n = solvers.compiled, solvers.compiled.model.n
-    system = PolicySystem(solvers, theta)
-    with suppress(UnderflowError):
-        yield Refinement(system, wanted).solution()
-    if report[STATUS] <= Status.IMPROVABLE and report[Field.TERM_ERROR] < report[Field.TERM_SIZE]:
-        return
-    if system.solver.iterative and min(n, 3 * compiled.breadth) < 2 * CAREFUL_LIMIT:
-        with suppress(UnderflowError, TooLargeError):
-            yield Refinement(PolicySystem(solvers, theta, solver=solvers.direct), wanted).solution()
-    if n <= CAREFUL_LIMIT:
-        require_memory(32 * n * n, f"The careful path for {n:,} states")
-        yield Solution(*system.space().careful(wanted))
-
-
-def raise_or_warn(report: FloatArray, theta: FloatArray, compiled: CompiledProblem) -> None:
-    """Raise or warn for the worst of these reports."""
-    status = report[:, STATUS]
-    worst = float(status.max(initial=0))
-    if worst == Status.BAD_THETA:
-        compiled.table.check(theta)
-    if worst == Status.NO_MEMORY:
-        raise TooLargeError("The careful path could not get its memory.")
-    if worst >= Status.NOT_FINITE:
+    Nothing is remembered, so the same job takes the same rungs whatever came before.
+    """
+    stalled = False
+    for direct in (False, True):
+        if direct and not (solvers.first.iterative and (stalled or solvers.direct_is_affordable)):
+            break
+        try:
+            with np.errstate(all="ignore"):
+                for attempt in job.in_floats(direct):
+                    if best is None or attempt[:2] < best[:2]:
+                        best = attempt
+                    if best.status == Status.ACCEPTED:
+                        return best
+        except (StalledError, UnderflowError):
+            stalled = True
+        except TooLargeError:
+            if best is None or best.status >= Status.NOT_FINITE:
+                raise
+    if best is None or best.status >= Status.NOT_FINITE:
         raise UnderflowError
-    if worst == Status.INACCURATE:
-        rough = report[status == worst]
-        size, error = rough[:, Field.TERM_SIZE], rough[:, Field.TERM_ERROR]
-        i = int(np.argmin(size / error))
-        some = f" for {len(rough):,} of {len(report):,} policies" * (len(report) > 1)
-        warn_of_accuracy(
-            f"The gradient may have fewer than ten correct digits{some}: its estimated error is "
-            f"{rough[i, Field.GRADIENT_ERROR]:.1e}, and its largest entry "
-            f"{rough[i, Field.GRADIENT_SIZE]:.1e}."
+    # What looks like a zero is checked only if that takes no time to speak of.
+    answer = job.in_decimals(decimals.BUDGET / (1 if best.status == Status.INACCURATE else 30))
+    return best if answer is None else Attempt(Status.ACCEPTED, EPS, answer)
+
+
+class Rounded(NamedTuple):
+    """Arrays that were computed in float64, and what is known of their errors without a test."""
+
+    values: tuple[FloatArray, ...]
+    sizes: tuple[Any, ...]  # what each one's error is measured against
+    scale: float  # of the numbers that went into them, in units of the sizes
+
+
+def rounded(value: FloatArray, scale: float, terms: float = 0.0) -> Rounded:
+    """One array, whose size is its largest entry, or its largest term where those may cancel."""
+    size = max(np.abs(value).max(), terms)
+    return Rounded((value,), (size,), scale / (size + 1e-290))
+
+
+def joined(*parts: Rounded) -> Rounded:
+    values, sizes, scales = zip(*parts, strict=True)
+    return Rounded(sum(values, ()), sum(sizes, ()), max(scales))
+
+
+Arrays: TypeAlias = tuple[FloatArray, ...]
+# A difference of close numbers lies on a coarse grid, and a gentle shake may leave it where it is.
+# So the first is hard, and is scaled back. The others show the rounding that it would scale away.
+SHAKE_FORCES = (256, 1, 1)
+SHAKE_MARGIN = 4  # with it, no estimate fell short on the hard problems of benchmarks/accuracy.py
+WORST_ROUNDING = 32 * EPS  # for each step of the longest stay, of the numbers' scale
+
+
+class PolicyLadder:
+    """Guards what is computed from one policy's solves, and keeps the factors between calls."""
+
+    def __init__(self, solvers: SolverChoice, theta: FloatArray) -> None:
+        self.solvers, self.compiled, self.theta = solvers, solvers.compiled, theta
+        self._timelines: dict[tuple[bool, int], Timeline] = {}
+
+    def timeline(self, direct: bool = False, seed: int = 0) -> Timeline:
+        key = direct, seed
+        if key not in self._timelines:
+            if seed:
+                system = self.timeline(direct).system.shaken(seed, SHAKE_FORCES[seed - 1])
+            else:
+                system = PolicySystem(
+                    self.solvers.direct if direct else self.solvers.first, self.theta
+                )
+            self._timelines[key] = Timeline(system)
+        return self._timelines[key]
+
+    def solved(self, compute: Callable[[Timeline], T]) -> T:
+        """What needs no test, because its solves keep each entry's digits and nothing cancels."""
+        return climb(self.solvers, _Solves(self, compute)).answer
+
+    def in_decimals(
+        self, compute: decimals.Formula, extra_cost: float = 0.0, extra_digits: int = 0
+    ) -> Callable[[float], Arrays | None]:
+        """The last rung for a formula that takes this much more than one solution."""
+        return lambda budget: decimals.until_settled(
+            self.compiled, self.theta, compute, budget, extra_cost, extra_digits
         )
+
+    def guarded(
+        self,
+        name: str,
+        in_floats: Callable[[Timeline], Rounded],
+        in_decimals: Callable[[float], Arrays | None],
+        remedy: str = "",
+    ) -> Arrays:
+        """These arrays to ten digits, or with a warning that names them."""
+        best = climb(self.solvers, _Shaking(self, in_floats, in_decimals))
+        if best.status == Status.INACCURATE:
+            warn_of_accuracy(
+                f"{name} may have fewer than ten correct digits: its estimated relative error is "
+                f"{best.error:.1e}. {remedy}".strip()
+            )
+        return best.answer
+
+
+@dataclass
+class _Solves(Generic[T]):
+    """The job of `PolicyLadder.solved`."""
+
+    ladder: PolicyLadder
+    compute: Callable[[Timeline], T]
+
+    def in_floats(self, direct: bool) -> Iterator[Attempt[T]]:
+        yield Attempt(Status.ACCEPTED, EPS, self.compute(self.ladder.timeline(direct)))
+
+    def in_decimals(self, budget: float) -> None:
+        return None
+
+
+@dataclass
+class _Shaking:
+    """Estimates an error by stochastic arithmetic (Vignes, 1993).
+
+    A worst-case bound settles the ordinary case. Otherwise the computation is repeated with every
+    solve and probability moved by its own error bound, to see how far the answer moves.
+    """
+
+    ladder: PolicyLadder
+    compute: Callable[[Timeline], Rounded]
+    decimal_answer: Callable[[float], Arrays | None]
+
+    def in_floats(self, direct: bool) -> Iterator[Attempt[Arrays]]:
+        timeline = self.ladder.timeline(direct)
+        values, sizes, scale = self.compute(timeline)
+        scale *= timeline.system.longest_stay()
+        error = WORST_ROUNDING * scale
+        if not error <= TOLERANCE:
+            error = 0.0
+            for seed, force in enumerate(SHAKE_FORCES, 1):
+                shaken = self.compute(self.ladder.timeline(direct, seed)).values
+                for value, size, moved in zip(values, sizes, shaken, strict=True):
+                    change = np.max(np.abs(moved - value) / (size + 1e-290)) / force
+                    error = max(error, SHAKE_MARGIN * np.nan_to_num(change, nan=np.inf))
+                if error > TOLERANCE or (force == 1 and error <= TOLERANCE / 30):
+                    break
+        status = Status.ACCEPTED
+        if not error <= TOLERANCE:
+            looks_like_zero = error >= 1 / 4 and error <= 1e-22 * scale < np.inf
+            status = Status.IMPROVABLE if looks_like_zero else Status.INACCURATE
+        yield Attempt(status, error, values)
+
+    def in_decimals(self, budget: float) -> Arrays | None:
+        return self.decimal_answer(budget)

@@ -1,7 +1,8 @@
 """The careful path for large models, and for several recurrent classes.
 
-The values are kept in double-double. Each round shapes the rewards by them, which leaves the
-Bellman residual with nothing to cancel, and solves for a correction.
+This is iterative refinement (Wilkinson, 1963). The values h are kept in double-double. Each round
+shapes the rewards by them, which leaves the Bellman residual r + γ·P_π·h − h with nothing to
+cancel, and adds M⁻¹·residual to h. Shaping changes no advantage, so every round has an answer.
 """
 
 from collections.abc import Callable
@@ -11,14 +12,17 @@ import numpy as np
 
 from fastpg._kernels import exact
 from fastpg.arrays import BoolArray, FloatArray
-from fastpg.solvers.system import PolicySystem
+from fastpg.solvers.choice import TOLERANCE
+from fastpg.solvers.system import EPS, PolicySystem, add_precisely
 
-EPS = 2.0**-53
-ROUNDS = 12
+ROUNDS = 12  # each gains at least a factor of 4, and usually ten digits
 
 
 class Solution(NamedTuple):
-    """What the engine returns, over the chain's states. Leading axes are a batch."""
+    """What the engine returns, over the model's n states. Leading axes are a batch.
+
+    The advantage is averaged over time, and leaves out the entropy that the step itself pays.
+    """
 
     report: FloatArray
     gradient: FloatArray
@@ -29,10 +33,11 @@ class Solution(NamedTuple):
 
 
 class Shaped(NamedTuple):
+    """The rewards, shaped by the values."""
+
     q: FloatArray  # less the likeliest action's
     q_error: FloatArray
-    residual: FloatArray
-    doubt: FloatArray  # of the residual, from rounding π too
+    residual_bound: FloatArray  # on each state's Bellman residual, from rounding π too
 
 
 def _dot(x: FloatArray, y: FloatArray) -> float:
@@ -40,83 +45,99 @@ def _dot(x: FloatArray, y: FloatArray) -> float:
     return np.sum(x * y)
 
 
-def _add(number: FloatArray, x: FloatArray | float) -> None:
-    """number += x, for double-doubles (n, 2)."""
-    high = number[:, 0] + x
-    part = high - number[:, 0]
-    low = (number[:, 0] - (high - part)) + (x - part) + number[:, 1]
-    number[:, 0] = high + low
-    number[:, 1] = low - (number[:, 0] - high)
-
-
 class Refinement:
-    def __init__(self, system: PolicySystem, wanted: "exact.Wanted") -> None:
-        self.system, self.wanted, self.compiled = system, wanted, system.compiled
-        self.n, self.gamma = system.model.n, system.compiled.gamma
+    """One policy's solution. `entrywise` makes an iteration find the small values too."""
+
+    def __init__(self, system: PolicySystem, wanted: "exact.Wanted", entrywise: bool) -> None:
+        self.system, self.wanted, self.entrywise = system, wanted, entrywise
+        self.compiled, self.model, self.n = system.compiled, system.model, system.model.n
         self.anchors = system.anchors if self.compiled.class_count else np.zeros(self.n, bool)
         self.signs = np.random.default_rng(0).choice([-1.0, 1.0], self.n)
-        self._longest = 1 / (1 - self.gamma) if self.gamma < 1 else 0.0
 
     def solution(self) -> Solution:
-        system, n = self.system, self.n
-        gain, h = np.zeros((n, 2)), np.zeros((n + 1, 2))
+        gain, h = np.zeros((self.n, 2)), np.zeros((self.n + 1, 2))
         gain[:, 0] = self.compiled.offset
-        if self.compiled.class_count:
-            return self._average(h, gain)
-        d, d_error = self._visits(system.model.start)
-        mean = None if system.model.ends else lambda x: np.full(n, _dot(d, x) / d.sum())
-        shaped = self._polish(h, gain, np.ones(n, bool), d, mean)
-        report, gradient, advantage = self._conclude(shaped.q, shaped.q_error, d, d_error)
-        v = h[:-1].sum(1) + (0 if mean is None else gain[0].sum() / (1 - self.gamma))
-        size = _dot(system.model.start, abs(h[:-1, 0])) + abs(gain[0, 0]) * d.sum()
-        report[exact.Field.OBJECTIVE] = _dot(system.model.start, v)
-        report[exact.Field.OBJECTIVE_ERROR] = (
-            _dot(d, abs(shaped.residual) + shaped.doubt) + 8 * EPS * size
-        )
-        return Solution(report, gradient, system.pi, d, v, advantage)
+        return self._average(h, gain) if self.compiled.class_count else self._discounted(h, gain)
+
+    def _discounted(self, h: FloatArray, gain: FloatArray) -> Solution:
+        start, ends = self.model.start, self.model.ends
+        d, d_error = self._visits(start)
+        objective = self._objective_from_visits(d, d_error)
+        if self._suffices(objective):
+            return self._objective_alone(objective)
+        mean = None if ends else lambda x: np.full(self.n, _dot(d, x) / d.sum())
+        shaped = self._polish(h, gain, np.ones(self.n, bool), d, mean)
+        v = h[:-1].sum(1) + (0 if ends else gain[0].sum() / (1 - self.compiled.gamma))
+        size = _dot(start, abs(h[:-1, 0])) + abs(gain[0, 0]) * d.sum()
+        error = _dot(d, shaped.residual_bound) + 8 * EPS * size
+        if error < objective[1]:
+            objective[:2] = _dot(start, v), error
+        report, gradient, advantage = self._conclude(shaped, d, d_error, objective)
+        return Solution(report, gradient, self.system.pi, d, v, advantage)
 
     def _average(self, h: FloatArray, gain: FloatArray) -> Solution:
         """Each class's own gradient, plus that of an episode paid each class's gain on entering."""
         system, recurrent = self.system, self.system.recurrent
-        visits, visit_error = self._visits(system.departures())
+        visits, visit_error = self._visits(system.departures(self.anchors))
         own = system.per_class(visits, visits)
         own_error = system.per_class(visit_error + own * system.class_sums(visit_error), visits)
-        entered, entered_error = system.model.start, np.zeros(self.n)
+        entered, entered_error = self.model.start, np.zeros(self.n)
         if not recurrent.all():
             entered, entered_error = self._visits(entered)
         absorbing = self.anchors | recurrent.all()
         share = system.class_sums(entered * absorbing)
         d = own * share
         d_error = own_error * share + own * system.class_sums(entered_error * absorbing)
+        objective = self._objective_from_visits(d, d_error)
+        if self._suffices(objective):
+            return self._objective_alone(objective)
 
         def mean(x: FloatArray) -> FloatArray:
             return system.class_sums(own * x)
 
         shaped = self._polish(h, gain, recurrent, d, mean)
-        _add(h[:-1], -mean(h[:-1, 0]))
-        gain_error = mean(abs(shaped.residual) + shaped.doubt)
-        q, q_error, weight, weight_error = shaped.q, shaped.q_error, d, d_error
+        add_precisely(h[:-1], -mean(h[:-1, 0]))
+        gain_error = mean(shaped.residual_bound)
+        error = _dot(d, gain_error) + _dot(d_error, abs(gain[:, 0]))
+        if error < objective[1]:
+            objective[:2] = _dot(d, gain.sum(1)), error
+        weight, weight_error = d, d_error
         if not recurrent.all():
-            ahead = np.concatenate([gain, [[0, 0]]])
-            entry = self._polish(ahead, None, ~recurrent, entered)
+            entry = self._polish(np.concatenate([gain, [[0, 0]]]), None, ~recurrent, entered)
             swings = [gain_error * self.anchors * signs for signs in (1, self.signs)]
             slack = entry.q_error + sum(self._effect(system.solve(x, 1)) for x in swings)
-            q, q_error = np.where(recurrent[:, None], (q, q_error), (entry.q, slack))
+            q, q_error = np.where(recurrent[:, None], shaped[:2], (entry.q, slack))
+            shaped = Shaped(q, q_error, shaped.residual_bound)
             weight, weight_error = np.where(recurrent, (d, d_error), (entered, entered_error))
-        report, gradient, advantage = self._conclude(q, q_error, weight, weight_error)
-        if not recurrent.all() and self.wanted >= exact.Wanted.DETAILS:
-            q = self._polish(h, ahead[:-1].copy(), ~recurrent, entered).q
-            q = (
-                q - np.sum(system.action_probabilities * q, 1, keepdims=True)
-            ) * system.model.available
-            advantage[~recurrent] = q[~recurrent]
-        report[exact.Field.OBJECTIVE] = _dot(d, gain.sum(1))
-        report[exact.Field.OBJECTIVE_ERROR] = _dot(d, gain_error) + _dot(d_error, abs(gain[:, 0]))
+        report, gradient, advantage = self._conclude(shaped, weight, weight_error, objective)
         return Solution(report, gradient, system.pi, d, h[:-1].sum(1), advantage)
 
-    def _conclude(self, *arrays: FloatArray) -> tuple[FloatArray, FloatArray, FloatArray]:
-        q, q_error, weight, weight_error = map(np.ascontiguousarray, arrays)
-        return self.system.space().conclude(q, q_error, weight, weight_error, self.wanted)
+    def _objective_from_visits(self, d: FloatArray, d_error: FloatArray) -> FloatArray:
+        """J = Σ d·r, its error and the size of its terms. Unless they cancel, that will do."""
+        system, pi = self.system, self.system.action_probabilities
+        bonus = self.model.observation_matrix.csr @ np.sum(system.pi * system.bonus, 1)
+        reward = np.einsum("sa,sa->s", pi, self.model.reward) + bonus
+        size = np.einsum("sa,sa->s", pi, abs(self.model.reward)) + bonus
+        return np.array([_dot(d, reward), _dot(d_error, size), _dot(d, size)])
+
+    def _suffices(self, objective: FloatArray) -> bool:
+        is_accurate = objective[1] <= TOLERANCE * abs(objective[0])
+        return is_accurate and self.wanted == exact.Wanted.OBJECTIVE_ONLY
+
+    def _objective_alone(self, objective: FloatArray) -> Solution:
+        report, unwanted = np.zeros(exact.Field.FIELDS), np.zeros(0)
+        report[: len(objective)] = objective
+        return Solution(report, *[unwanted] * 5)
+
+    def _conclude(
+        self, shaped: Shaped, weight: FloatArray, weight_error: FloatArray, objective: FloatArray
+    ) -> tuple[FloatArray, FloatArray, FloatArray]:
+        q, q_error, d, d_error = map(np.ascontiguousarray, (*shaped[:2], weight, weight_error))
+        report, gradient, advantage = self.system.workspace.conclude(
+            q, q_error, d, d_error, objective, self.wanted
+        )
+        report[exact.Field.VALUE_NOISE] = q_error.max()
+        return report, gradient, advantage
 
     def _polish(
         self,
@@ -128,20 +149,18 @@ class Refinement:
     ) -> Shaped:
         """Refine h in place on these states, and with `mean`, the gain. No gain: no rewards."""
         system, free, previous = self.system, among & ~self.anchors, np.inf
-        paid, gain = gain is not None, np.zeros((self.n, 2)) if gain is None else gain
-        stake = (
-            (weight * among)[:, None]
-            * system.action_probabilities
-            * (1 - system.action_probabilities + EPS)
-        )
+        rewarded, gain = gain is not None, np.zeros((self.n, 2)) if gain is None else gain
+        pi = system.action_probabilities
+        stake = (weight * among)[:, None] * pi * (1 - pi + EPS)  # of each advantage in ∇J
         for attempt in range(ROUNDS):
-            q, q_error, residual, doubt, noise = system.space().shape_rewards(h, gain, paid)
+            q, q_error, residual, doubt, noise = system.workspace.shape_rewards(h, gain, rewarded)
             if mean:
-                _add(gain, shift := mean(residual))
+                add_precisely(gain, shift := mean(residual))
                 residual = residual - shift
                 doubt = doubt + EPS * abs(shift)
             if attempt:
-                slack = self.gamma * system.ahead(self._bound((abs(residual) + doubt) * free))
+                v_error = self._bound((abs(residual) + doubt) * free)
+                slack = self.compiled.gamma * system.ahead(v_error)
                 error = (stake * slack).max()
                 settled = error <= 1e-13 * (stake * abs(q)).max() and (
                     self.wanted < exact.Wanted.DETAILS or slack.max() <= 1e-12 * abs(q).max()
@@ -149,17 +168,21 @@ class Refinement:
                 if settled or attempt == ROUNDS - 1 or not error < previous / 4:
                     break
                 previous = error
-            for part in system.solve_in_parts(residual * free, self.gamma, tolerance=1e-10):
-                _add(h[:-1], part * free)
+            for part in self._solve(residual * free, 1e-10):
+                add_precisely(h[:-1], part * free)
 
         # A bound on the effect of π's rounding would grow as 1/(1 − γ), though a change that all
         # states share moves no advantage. So try two patterns of it, and see what they move.
         for probe in (noise * among, noise * among * self.signs):
-            probe = (probe - mean(probe) if mean else probe) * free
-            x, level = system.solve_in_parts(probe, self.gamma, tolerance=1e-3)
-            slack += self._effect(x + level if system.model.ends else x)
+            x, level = self._solve((probe - mean(probe) if mean else probe) * free, 1e-3)
+            slack += self._effect(x + level if self.model.ends else x)
         q_error += slack + system.solver.rounding * EPS * abs(q)
-        return Shaped(q, q_error, residual, doubt + noise)
+        return Shaped(q, q_error, abs(residual) + doubt + noise)
+
+    def _solve(self, b: FloatArray, tolerance: float) -> tuple[FloatArray, float]:
+        if self.entrywise:
+            return self.system.solve(b, self.compiled.gamma), 0.0
+        return self.system.solve_roughly(b, self.compiled.gamma, False, tolerance)
 
     def _effect(self, change: FloatArray) -> FloatArray:
         """What a change in the values does to the advantages, with a margin."""
@@ -168,36 +191,14 @@ class Refinement:
 
     def _bound(self, size: FloatArray) -> FloatArray:
         """A bound on M⁻¹·size."""
-        if self.system.solver.iterative:
-            return np.full(self.n, size.max() * self._longest_stay())
-        return self.system.solve_in_parts(size, self.gamma)[0]
-
-    def _longest_stay(self) -> float:
-        """A bound on the entries of M⁻¹·1."""
-        if not self._longest:
-            steps, level = self.system.solve_in_parts(np.ones(self.n), 1, tolerance=0.01)
-            self._longest = 1.1 * (steps.max() + level)
-        return self._longest
+        if self.system.solver.iterative and not self.entrywise:
+            return np.full(self.n, size.max() * self.system.longest_stay())
+        return self._solve(size, 0)[0]
 
     def _visits(self, source: FloatArray) -> tuple[FloatArray, FloatArray]:
-        """M⁻ᵀ·source, and its error."""
-        system, error, was_iterative = self.system, np.inf, self.system.solver.iterative
-        d = np.zeros((self.n, 2))
-        d[:, 0] = system.solve_in_parts(source, self.gamma, True)[0]
-        longest = self._longest_stay() if system.solver.iterative else 0
-        for attempt in range(ROUNDS):
-            if not system.solver.iterative:
-                if was_iterative:  # it has stalled since, and elimination has taken over
-                    return self._visits(source)
-                error = 0  # elimination keeps every entry's digits
-                break
-            residual, previous = system.space().imbalance(source, d), error
-            error = abs(residual).sum() * longest
-            if error < 1e-14 * d[:, 0].mean() or not error < previous / 4 or attempt == ROUNDS - 1:
-                break
-            _add(d, system.solve_in_parts(residual, self.gamma, True, 1e-10)[0])
-        visits = np.maximum(d[:, 0], 0)
+        """M⁻ᵀ·source, and its error, which grows with the steps that lead to a state."""
+        visits = self.system.solve(source, self.compiled.gamma, True)
         steps = np.count_nonzero(visits > 1e-290) if self.compiled.class_count else visits.sum()
         steps = min(steps, self.compiled.depth)
         steps += min(self.n, 4096) / 2  # equal flows round alike, and then their errors add up
-        return visits, error + visits * EPS * (system.solver.rounding + steps / 2)
+        return visits, visits * EPS * (self.system.solver.rounding + steps / 2)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import tables
+from fastpg._kernels import sampling, tables
 from fastpg.arrays import FloatArray, sums_by
+from fastpg.model.scores import centred
 from fastpg.model.sparse import Sparse
-from fastpg.resources import require_memory
 from fastpg.solvers.system import PolicySystem
 
 
@@ -17,13 +17,12 @@ class Timeline:
 
     def __init__(self, system: PolicySystem) -> None:
         self.system, self.model = system, system.model
-        self.horizon = system.compiled.horizon
+        self.compiled, self.horizon = system.compiled, system.compiled.horizon
         self.steps = self.horizon or 1
         # A choice is a state together with one observation that it can give.
         observation_matrix = self.model.observation_matrix
         self.state, self.seen = observation_matrix.row_of_entries(), observation_matrix.column
         self.chance = observation_matrix.value[:, None] * system.pi[self.seen]  # Pr(o, a | s)
-        self._inverses: dict[float, FloatArray] = {}
 
     def by_state(self, by_choice: FloatArray) -> FloatArray:
         """Sum (..., choices, A) over each state's observations."""
@@ -39,7 +38,7 @@ class Timeline:
     def by_observation(self, by_choice: FloatArray) -> FloatArray:
         """Sum (choices, A) over each observation's states."""
         O, A = self.system.pi.shape
-        cells = self.seen[:, None] * np.int64(A) + np.arange(A)
+        cells = self.seen[:, None].astype(np.int64) * A + np.arange(A)
         return sums_by(cells.ravel(), by_choice.ravel(), O * A).reshape(O, A)
 
     def later(self, table: FloatArray) -> FloatArray:
@@ -81,7 +80,7 @@ class Timeline:
             flows = discount * self.transitions
             for t in range(self.horizon - 2, -1, -1):
                 x[t] += flows @ x[t + 1]
-        return x
+        return self.system.rounded(x)
 
     def forward(self, first: Any, discount: float, inflow: FloatArray | None = None) -> FloatArray:
         """x_0 = first, and x_{t+1} = discount·x_t·P_π + inflow_t."""
@@ -95,11 +94,52 @@ class Timeline:
         flows = discount * self.transitions.T
         for t in range(1, self.horizon):
             x[t] += flows @ x[t - 1]
-        return x
+        return self.system.rounded(x)
 
-    def inverse(self, discount: float) -> FloatArray:
-        """Σ_t (discount·P_π)^t, without a horizon."""
-        if discount not in self._inverses:
-            require_memory(64 * self.model.n**2, f"The exact variance on {self.model.n:,} states")
-            self._inverses[discount] = self.system.inverse(discount)
-        return self._inverses[discount]
+    @cached_property
+    def occupancy(self) -> FloatArray:
+        """Each time's part of d, as (T, n)."""
+        if self.compiled.class_count:
+            return self.system.limit(self.model.start, True)[None]
+        return self.forward(self.model.start, self.compiled.gamma)
+
+    def values(self, reward: FloatArray) -> FloatArray:
+        """The values of a reward (T, n) under the criterion: differential, for average reward."""
+        if self.compiled.class_count:
+            return self.system.deviation(reward[0])[None]
+        return self.backward(reward, self.compiled.gamma)
+
+    def values_and_q(
+        self, reward: FloatArray, with_model_rewards: bool = False
+    ) -> tuple[FloatArray, FloatArray]:
+        """v (T, n) for a reward by state; and q (T, n, A) without it, up to each state's constant.
+
+        Where v is large beside its differences, q = r + γ·P·v would cancel. So q is formed from the
+        differences of a first v, and further solves correct it for the Bellman residual.
+        """
+        pi, gamma = self.system.action_probabilities, self.compiled.gamma
+        total, gain = reward, None
+        if with_model_rewards:
+            total = reward + np.einsum("sa,sa->s", pi, self.model.reward)
+            gain = self.system.limit(total[0]) if self.compiled.class_count else 0 * total[0]
+        v = self.values(total)
+        q = sampling.residuals(self.model, gamma, v, self.later(v), gain)
+        for _ in range(self.system.corrections):
+            correction = self.values(np.einsum("tsa,sa->ts", q, pi) + reward)
+            q += sampling.residuals(self.model, gamma, correction, self.later(correction), None)
+            v = v + correction
+        return v, q
+
+    @cached_property
+    def own_values_and_q(self) -> tuple[FloatArray, FloatArray]:
+        """The same for the problem's own rewards and entropy."""
+        return self.values_and_q(self.mean(self.system.bonus[self.seen])[None], True)
+
+    @cached_property
+    def advantage(self) -> FloatArray:
+        """As (T, choices, A), with the entropy that the step itself pays."""
+        q, bonus = self.own_values_and_q[1], self.system.bonus[self.seen]
+        return (
+            centred(self.system.pi[self.seen], q[:, self.state] + bonus)
+            * self.compiled.table.mask[self.seen]
+        )

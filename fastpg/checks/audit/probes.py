@@ -12,6 +12,7 @@ from fastpg.arrays import FloatArray, IntArray
 from fastpg.exact.problem import Problem
 from fastpg.model.criteria import FiniteHorizon
 from fastpg.model.mdp import MDP
+from fastpg.model.scores import weighted_scores
 from fastpg.sampling.trajectories import Batch, Trajectories
 
 
@@ -128,4 +129,4 @@ class Enumeration:
         sums = np.bincount(cells.ravel(), (weights * batch.mask).ravel(), self.pi.size).reshape(
             self.pi.shape
         )
-        return sums - self.pi * sums.sum(1, keepdims=True)
+        return weighted_scores(self.pi, sums)

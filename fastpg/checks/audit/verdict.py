@@ -14,6 +14,7 @@ from fastpg.checks.audit.faults import TRUNCATION, explain_scale, faulty_weights
 from fastpg.checks.audit.probes import Enumeration
 from fastpg.errors import ModelError
 from fastpg.sampling.trajectories import Batch
+from fastpg.text import Text
 
 CALLS = 5000
 LARGEST_BATCH = 64
@@ -39,9 +40,12 @@ class Audit:
         """Raise an AssertionError with the whole report, unless the verdict is "unbiased"."""
         __tracebackhide__ = True
         if self.verdict != "unbiased":
-            raise AssertionError(str(self))
+            raise AssertionError(self._report())
 
     def __str__(self) -> str:
+        return str(Text(self._report()))
+
+    def _report(self) -> str:
         lines = [
             f"The estimator is {self.verdict}: scale {self.scale:.6g}, angle {self.angle:.3g}°, "
             f"exactly, over {self.calls:,} batches.",
@@ -119,7 +123,7 @@ def audit(
         probe.probe.name: (mean, probe.target) for probe, mean in zip(chosen, means, strict=True)
     }
     return Audit(
-        verdict, scale, angle, diagnosis, sum(len(chances) for _, chances in listed), found
+        verdict, scale, angle, Text(diagnosis), sum(len(chances) for _, chances in listed), found
     )
 
 

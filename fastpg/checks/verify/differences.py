@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastpg.arrays import FloatArray
+from fastpg.errors import holding_warnings
 from fastpg.exact.problem import Problem
-from fastpg.solvers.ladder import Field, Wanted
+from fastpg.solvers.core import core_of
+from fastpg.solvers.solution import Field, Wanted, solve_or_raise
 
 RESOLUTION = 1e-6  # a pass needs the differences' error to be this share of their size
 RANDOM_DIRECTIONS = 4
@@ -39,12 +41,12 @@ def choose_directions(
     problem: Problem, exact: FloatArray, claimed: FloatArray, every: bool, rng: np.random.Generator
 ) -> FloatArray:
     """Rows that each move a logit by at most ½: the telling ones first, then the rest."""
-    table, size = problem._table, len(exact)
+    table, size = core_of(problem).table, len(exact)
     # A random direction has a small derivative in a large model, and hides one wrong entry.
     telling = [np.sign(exact)]
     if claimed is not exact:
         telling += [np.sign(claimed - exact), np.arange(size) == np.abs(claimed - exact).argmax()]
-    count = RANDOM_DIRECTIONS if problem._solvers.current.cost < 1e8 else 2
+    count = RANDOM_DIRECTIONS if core_of(problem).solvers.first.cost < 1e8 else 2
     rest = np.eye(size) if every else rng.choice([-1.0, 1.0], (count, size))
     directions = np.vstack([*(row for row in telling if row.any()), rest])
     for row in directions:
@@ -63,7 +65,8 @@ def central_differences(
     reports = []
     for first in range(0, len(directions), together):
         thetas = theta.ravel() + offsets * directions[first : first + together, None]
-        solution = problem._solve(thetas.reshape(-1, *theta.shape), Wanted.OBJECTIVE_ONLY)[1]
+        with holding_warnings():  # the bound on each J goes into the errors
+            solution = solve_or_raise(core_of(problem).solvers, thetas, Wanted.OBJECTIVE_ONLY)[1]
         reports.append(solution.report.reshape(-1, 2, 3, solution.report.shape[1]))
     report = np.concatenate(reports)
     objective = report[..., Field.OBJECTIVE]

@@ -1,7 +1,6 @@
 """`verify`: the policy gradient theorem, held against finite differences and Monte Carlo."""
 
-from dataclasses import dataclass
-from importlib.util import find_spec
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +10,26 @@ from fastpg.arguments import as_floats, as_generator, as_numbers
 from fastpg.arrays import FloatArray
 from fastpg.checks.verify.differences import Slopes, central_differences, choose_directions
 from fastpg.checks.verify.multiprecision import affordable_directions, precise_differences
-from fastpg.errors import ModelError
-from fastpg.exact.curvature import cell_mass, critic_with, fit_scores, observed_advantage
-from fastpg.exact.evaluation import Evaluation
+from fastpg.errors import ModelError, holding_warnings
+from fastpg.exact.evaluation import Evaluation, solution_of
+from fastpg.exact.natural import exact_critic
 from fastpg.exact.problem import Problem, as_problem
-from fastpg.moments.moments import moments
+from fastpg.moments.moments import exact_variance, variance_cost
+from fastpg.moments.rule import rule_for
 from fastpg.moments.setting import OnModel
-from fastpg.sampling.estimators import ActionValue, Estimator, RewardToGo
-from fastpg.sampling.monte_carlo import estimate
-from fastpg.sampling.plan import episode_limit, mean_length
-from fastpg.solvers.ladder import Field
+from fastpg.sampling.estimators import ActionValue, RewardToGo
+from fastpg.sampling.monte_carlo import sample_means
+from fastpg.sampling.plan import episode_limit, mean_length, plan_episodes
+from fastpg.sampling.standard_errors import Estimate
+from fastpg.solvers.core import core_of
+from fastpg.solvers.solution import Field
 
 SAMPLED_STEPS = 2e7
 FALSE_ALARMS = 0.01  # of the Monte Carlo row, by Chebyshev's inequality
 FALSE_VERDICTS = 1e-4  # of the wider bound that may overturn a pass
 SHOWN_ENTRIES = 4
+VARIANCE_COST = 3e8  # multiply-adds for the exact variance: a fraction of a second
+MOST_PRECISE_DIRECTIONS = 12
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Verification:
     def __str__(self) -> str:
         solvers = list(next(iter(self.entries.values())))
         numbers = [
-            ["∂J/∂theta", *solvers],
+            ["dJ/dtheta", *solvers],
             *([at, *row.values()] for at, row in self.entries.items()),
         ]
         rows = [["check", "result", "rel. error", ""]]
@@ -86,7 +90,7 @@ def verify(
     Finite differences decide the verdict. Your gradient is allowed the rounding of its own dtype.
     """
     problem, generator = as_problem(problem), as_generator(rng)
-    theta = problem._table.read(theta)
+    theta = core_of(problem).table.read(theta)
     exact = problem.evaluate(theta)
     truth = claimed = exact.gradient.ravel()
     columns = {"theorem": truth}
@@ -102,9 +106,9 @@ def verify(
             check = Check("finite differences", "fail", None, "the gradient is not finite")
             return Verification("fail", exact.objective, (check,), _entries(problem, columns))
     # Where features cancel the terms, as at an optimum, rounding is relative to the terms.
-    terms, size = exact._solution.report[0, Field.TERM_SIZE], np.abs(truth).max()
+    terms, size = solution_of(exact).report[0, Field.TERM_SIZE], np.abs(truth).max()
     allowance = (
-        min(allowance, 1e-10 * terms * problem._table.column_norm)
+        min(allowance, 1e-10 * terms * core_of(problem).table.column_norm)
         if size > allowance
         else allowance
     )
@@ -126,7 +130,7 @@ def _by_differences(
 ) -> Check:
     problem, theta, truth = exact.problem, exact.theta, columns["theorem"]
     every = theta.size <= 64 or (
-        theta.size <= 512 and theta.size * problem._solvers.current.cost < 2e8
+        theta.size <= 512 and theta.size * core_of(problem).solvers.first.cost < 2e8
     )
     directions = choose_directions(problem, truth, claimed, every, rng)
     detail = f"all {theta.size} coordinates" if every else f"{len(directions)} directions"
@@ -145,28 +149,52 @@ def _by_differences(
         )
 
     if slopes.verdict(claimed, allowance) == "inconclusive":
-        count = min(affordable_directions(problem), len(directions))
+        compiled = core_of(problem).compiled
+        count = min(affordable_directions(compiled), len(directions))
         if count < min(3, len(directions)):
-            detail += "; float64 cannot resolve them, and the model is too large for mpmath"
-        elif find_spec("mpmath") is None:
-            detail += "; float64 cannot resolve them: pip install mpmath"
+            detail += "; float64 cannot resolve them, and the model is too large for more digits"
         else:
-            if count < len(directions) or count > 12:
-                every, directions = (
-                    False,
-                    choose_directions(problem, truth, claimed, False, rng)[:count],
-                )
-            compiled = problem._solvers.compiled
+            if count < len(directions) or count > MOST_PRECISE_DIRECTIONS:
+                every, directions = False, choose_directions(problem, truth, claimed, False, rng)
+                directions = directions[:count]
+                detail = f"{len(directions)} directions"
             scale = compiled.reward_size * max(exact.occupancy.sum(), 1)
-            size = max(np.abs(truth).max() * np.abs(directions).max(1).min(), 1e-300)
-            size = max(size, allowance * np.abs(directions).max(1).min())
-            slopes = precise_differences(problem, theta, directions, size, scale)
-            detail = (detail if every else f"{len(directions)} directions") + ", in mpmath"
+            size = max(np.abs(truth).max(), allowance) * np.abs(directions).max(1).min()
+            slopes = precise_differences(compiled, theta, directions, max(size, 1e-300), scale)
+            detail += ", in extended precision"
     if every:
         columns["differences"] = slopes.values[-theta.size :] / directions[-theta.size :].diagonal()
     return Check(
         "finite differences", slopes.verdict(claimed, allowance), slopes.gap(claimed), detail
     )
+
+
+class _NotSampledError(Exception):
+    """Says why Monte Carlo has nothing to offer."""
+
+
+def _sample(problem: Problem, theta: FloatArray, rng: np.random.Generator) -> tuple[Estimate, bool]:
+    """An estimate, and whether its standard errors are the exact ones."""
+    if core_of(problem).compiled.class_count > 1:
+        raise _NotSampledError("there are several recurrent classes")
+    if theta.size > 1e6:
+        raise _NotSampledError("too many entries to sample")
+    setting = OnModel(problem, theta)
+    if setting.average:
+        rule = rule_for(ActionValue("exact"), setting)
+        plan = plan_episodes(setting, rule, None, SAMPLED_STEPS)
+    else:
+        rule = rule_for(RewardToGo("value"), setting)
+        length = mean_length(setting, episode_limit(setting, rule))
+        if SAMPLED_STEPS / length < 100:
+            raise _NotSampledError(f"too costly: episodes last {length:.2g} steps")
+        plan = plan_episodes(setting, rule, int(min(SAMPLED_STEPS / length, 2e6)), None)
+    sampled = sample_means(setting, rule, plan, rng, None)
+    if setting.average or variance_cost(setting.compiled) > VARIANCE_COST:
+        return sampled, False
+    with holding_warnings():  # a standard error needs no ten digits
+        variance = exact_variance(setting, rule).reshape(theta.shape)
+    return replace(sampled, stderr=np.sqrt(variance / plan.episodes)), True
 
 
 def _by_sampling(
@@ -177,30 +205,12 @@ def _by_sampling(
     columns: dict[str, Any],
 ) -> tuple[Check, bool]:
     """The Monte Carlo row, and whether a valid bound refutes the gradient."""
-    problem, theta, compiled = exact.problem, exact.theta, exact.problem._solvers.compiled
-    if compiled.class_count > 1:
-        return Check(
-            "Monte Carlo", "uninformative", None, "there are several recurrent classes"
-        ), False
-    if theta.size > 1e6:
-        return Check("Monte Carlo", "uninformative", None, "too many entries to sample"), False
-    estimator: Estimator = ActionValue("exact")
-    amount = {"steps": int(SAMPLED_STEPS)}
-    if not compiled.class_count:
-        setting, estimator = OnModel(problem, theta), RewardToGo("value")
-        length = mean_length(setting, episode_limit(setting, RewardToGo()._rule(setting)))
-        amount = {"episodes": int(min(SAMPLED_STEPS / length, 2e6))}
-        if amount["episodes"] < 100:
-            return Check(
-                "Monte Carlo",
-                "uninformative",
-                None,
-                f"too costly: episodes last {length:.2g} steps",
-            ), False
-    sampled = estimate(problem, theta, estimator, rng=rng, **amount)
-    stderr, proven = sampled.stderr, _variance_is_cheap(problem)
-    if proven:
-        stderr = np.sqrt(moments(problem, theta, estimator, **amount).variance)
+    problem, theta, compiled = exact.problem, exact.theta, core_of(exact.problem).compiled
+    try:
+        sampled, proven = _sample(problem, theta, rng)
+    except _NotSampledError as why:
+        return Check("Monte Carlo", "uninformative", None, str(why)), False
+    stderr = sampled.stderr
     columns["Monte Carlo"], columns["±"] = sampled.gradient.ravel(), stderr.ravel()
 
     gap, size = (
@@ -210,7 +220,7 @@ def _by_sampling(
     # Sampled sums round, and episodes are cut where γ^t is negligible.
     slack = (
         allowance * theta.size**0.5
-        + 1e-9 * compiled.reward_size * exact.occupancy.sum() * problem._table.row_norm
+        + 1e-9 * compiled.reward_size * exact.occupancy.sum() * core_of(problem).table.row_norm
     )
     radius = _norm(stderr) / FALSE_ALARMS**0.5 + slack
     detail = f"{sampled.steps:,} steps; "
@@ -221,9 +231,7 @@ def _by_sampling(
         status, detail = "uninformative", detail + "too noisy to see the gradient"
     else:
         status = "pass"
-        detail += (
-            f"within {radius / size:.1e}; false alarms {'≤' if proven else '≲'} {FALSE_ALARMS:.0%}"
-        )
+        detail += f"within {radius / size:.1e}; false alarms {'at most' if proven else 'about'} {FALSE_ALARMS:.0%}"
     refuted = proven and gap > _norm(stderr) / FALSE_VERDICTS**0.5 + slack
     return Check("Monte Carlo", status, gap / size if size else None, detail), refuted
 
@@ -233,28 +241,14 @@ def _norm(x: FloatArray) -> float:
     return float(top * np.sqrt(np.sum((x / top) ** 2))) if top else 0.0
 
 
-def _variance_is_cheap(problem: Problem) -> bool:
-    compiled = problem._solvers.compiled
-    n, size = compiled.model.n, compiled.table.size
-    if compiled.class_count:
-        return False
-    model, tabular = compiled.model, compiled.tabular
-    sweep = size * (len(model.outcomes.value) + len(model.observation_matrix.value) * model.actions)
-    if not compiled.horizon:
-        return n <= 1000 and (sweep < 3e8 or tabular)
-    return compiled.horizon * (sweep + 1e5) < (4e9 if tabular and not compiled.dense else 3e8)
-
-
 def _by_compatible_critic(exact: Evaluation) -> list[Check]:
     """Theorem 2: the compatible critic in place of Q gives the same gradient."""
-    compiled, table = exact.problem._solvers.compiled, exact.problem._table
-    if compiled.class_count > 1 or (
-        table.features is not None and table.mask.size * table.size**2 > 2e9
-    ):
+    compiled, table = core_of(exact.problem).compiled, core_of(exact.problem).table
+    is_costly = table.features is not None and table.mask.size * table.size**2 > 2e9
+    if compiled.class_count > 1 or is_costly:
         return []
-    # Directions that float64 cannot resolve carry no gradient, so they need no warning here.
-    weights, _ = fit_scores(exact, cell_mass(exact), *observed_advantage(exact))
-    gap = np.abs(critic_with(exact, weights).gradient - exact.gradient).max()
+    with holding_warnings():  # directions that float64 cannot resolve carry no gradient
+        gap = np.abs(exact_critic(exact).gradient - exact.gradient).max()
     size = np.abs(exact.gradient).max()
     status = "pass" if gap <= 1e-8 * size + 100 * exact.gradient_error else "inconclusive"
     return [

@@ -206,3 +206,11 @@ def test_a_mutated_file_gives_a_model_or_a_model_error(tmp_path_factory, text, e
         assert path.name in str(error)
     else:
         assert np.isfinite(value(problem))
+
+
+def test_indices_past_32_bits(load):
+    problem = load(
+        "discount: 0.5 values: reward states: 50000 actions: 1 observations: 50000\n"
+        "start include: 49999 T: * identity O: * identity R: * : * : 49999 : * 1"
+    )
+    assert problem.objective(np.zeros((50000, 1))) == 2

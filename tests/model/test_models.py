@@ -1,5 +1,7 @@
 """Every form of a model, and the inputs that other tools get wrong."""
 
+import datetime
+import enum
 import pickle
 
 import numpy as np
@@ -261,3 +263,66 @@ def test_published_values():
     objective, gradient = pg.examples.short_corridor().value_and_grad(np.log([p, 1 - p]))
     assert objective == pytest.approx(-6 - 4 * 2**0.5, rel=1e-14)
     assert np.abs(gradient).max() < 1e-13
+
+
+def chain_value(state, next_state, done=None, **options):
+    count = len(state)
+    mdp = pg.MDP.from_outcomes(
+        state, ["go"] * count, [1] * count, next_state, [1] * count, done, **options
+    )
+    return pg.Problem(mdp, pg.Discounted(0.5)).objective(np.zeros((mdp.n_states, 1)))
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series])
+def test_terminal_as_a_mask_over_the_states(form):
+    assert (
+        chain_value([0, 1, 2, 3], [1, 2, 3, 3], start=0, terminal=form([False] * 3 + [True]))
+        == 1.75
+    )
+    assert (
+        chain_value(["b", "a"], ["c", "b"], start="a", terminal=form([False, False, True])) == 1.5
+    )
+    for state, terminal in [([3, 0, 1, 2], [True] + [False] * 3), ([0, 1, 2, 3], [False, True])]:
+        with pytest.raises(pg.ModelError, match="flag for each row as `done`"):
+            chain_value(state, [1, 2, 3, 3], terminal=form(terminal))
+    with pytest.raises(pg.ModelError, match="mask of 0s and 1s"):
+        chain_value([0, 1, 2, 3], [1, 2, 3, 3], terminal=form([0, 0, 0, 1]))
+
+
+@pytest.mark.parametrize("blank", [None, np.nan, "", pd.NA])
+@pytest.mark.parametrize("states", [["a", "b"], [10, 20]])
+@pytest.mark.parametrize("form", [list, pd.Series])
+def test_no_next_state_once_done(blank, states, form):
+    following = form([states[1], blank])
+    assert chain_value(form(states), following, [False, True], start=states[0]) == 1.5
+    with pytest.raises(pg.ModelError, match="next_state"):
+        chain_value(form(states), following, [False, False])
+
+
+def test_enum_and_date_labels():
+    Place = enum.Enum("Place", "home road work")
+    days = pd.date_range("2024-02-28", periods=3)
+    for labels in (list(Place), days, days.to_numpy("M8[ns]"), days.to_numpy("M8[D]"), days.date):
+        assert chain_value(labels[:2], labels[1:], start=labels[0], terminal=[labels[2]]) == 1.5
+    mdp = pg.MDP.from_outcomes([Place.road, Place.home], [0, 0], [1, 1], [Place.home] * 2, [0, 0])
+    assert mdp.states == (Place.home, Place.road)
+    mdp = pg.MDP.from_outcomes(
+        days, [0] * 3, [1] * 3, days, [0] * 3, start=datetime.date(2024, 2, 29)
+    )
+    assert mdp.states[mdp.start.argmax()] == datetime.datetime(2024, 2, 29)
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series])
+def test_flags_as_text_name_their_column(form):
+    with pytest.raises(pg.ModelError, match="done holds text, such as .*False"):
+        chain_value([0, 1], [1, 1], form(["False", "True"]))
+
+
+def test_a_probability_that_rounds_below_zero():
+    row = [0.9, 0.1, 1 - 0.9 - 0.1]
+    assert row[2] < 0
+    for mdp in (
+        pg.MDP([[row]] * 3, [1, 0, 0]),
+        pg.MDP.from_outcomes([0] * 3, [0] * 3, row, [0, 1, 2], [0] * 3, terminal=[1, 2]),
+    ):
+        assert mdp.transitions.toarray()[0].tolist() == [0.9, 0.1, 0]

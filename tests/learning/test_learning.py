@@ -1,112 +1,16 @@
-"""`optimal` against every deterministic policy, and `optimize` against plain loops."""
+"""`optimize` against plain loops."""
 
-import itertools
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from reference import CRITERIA, POLICIES, assert_close, precise, random_case
+from reference import CRITERIA, POLICIES, assert_close, random_case
 
 import fastpg as pg
 from fastpg.estimators import GPOMDP, ActionValue, ActorCritic, RewardToGo, TotalReturn
 from fastpg.optimizers import GradientAscent, NaturalAscent, OnlineActorCritic, Reinforce
-
-
-def worth(case, actions):
-    """J of a deterministic policy."""
-    chosen = np.arange(len(actions)), list(actions)
-    only = replace(case, P=case.P[chosen][:, None], R=case.R[chosen][:, None], available=None)
-    return precise(replace(only, theta=np.zeros((len(actions), 1))), 25)[0]
-
-
-@pytest.mark.parametrize(
-    "criterion", ["discounted", "episodic", "average", "classes", "nearly undiscounted"]
-)
-@pytest.mark.parametrize("seed", range(4))
-def test_optimal_is_the_best_deterministic_policy(criterion, seed):
-    successors = None if criterion == "episodic" else 1 + seed % 2
-    case = random_case(
-        criterion.removeprefix("nearly un"), "masked", seed, S=5, successors=successors
-    )
-    case = replace(case, gamma=1 - 1e-13) if criterion.startswith("nearly") else case
-    best = max(
-        worth(case, actions) for actions in itertools.product(*map(np.flatnonzero, case.available))
-    )
-    found = pg.optimal(case.problem().mdp, case.criterion)
-    assert found.objective == pytest.approx(best, rel=1e-11)
-    assert worth(case, found.actions) == pytest.approx(best, rel=1e-11)
-
-
-def test_optimal_over_a_horizon():
-    case = random_case("horizon", "noisy", seed=1)
-    v = np.zeros(4)
-    for _ in range(3):
-        q = (case.P * (case.R + 0.9 * v)).sum(2)
-        v = q.max(1) * [1, 1, 1, 0]
-    found = pg.optimal(case.problem().mdp, case.criterion)
-    assert_close(found.v[0], v)
-    assert found.actions[0, :3].tolist() == q.argmax(1)[:3].tolist()
-    assert found.objective == pytest.approx(case.start @ v)
-
-
-def test_optimal_at_gamma_one_with_loops():
-    def stay_or_leave(pay):
-        return pg.MDP(np.eye(2)[[[0, 1], [1, 1]]], [[pay, 1], [0, 0]], 0, terminal=[1])
-
-    assert pg.optimal(stay_or_leave(0), pg.Discounted(1)).actions[0] == 1
-    with pytest.raises(pg.ModelError, match="unbounded"):
-        pg.optimal(stay_or_leave(0.1), pg.Discounted(1))
-
-
-def test_a_paying_loop_that_cannot_be_reached_spoils_nothing():
-    mdp = pg.MDP(np.eye(3)[[[2, 2], [1, 2], [2, 2]]], [[1, 0], [1, 0], [0, 0]], 0, terminal=[2])
-    np.testing.assert_array_equal(pg.optimal(mdp, pg.Discounted(1)).v, [1, np.nan, 0])
-
-
-@pytest.mark.parametrize("criterion", ["discounted", "episodic", "average", "classes"])
-@pytest.mark.parametrize("penalty", [1e9, 1e15, 1e30])
-def test_a_huge_penalty_acts_as_a_mask(criterion, penalty):
-    for seed in range(10):
-        case = random_case(criterion, "masked", seed, S=6)
-        fined = pg.MDP(
-            case.P,
-            np.where(case.available[..., None], case.R, -penalty),
-            case.start,
-            terminal=case.terminal,
-        )
-        expected = pg.optimal(case.problem().mdp, case.criterion).objective
-        found = pg.optimal(fined, case.criterion).objective
-        # A fine that is paid once, on the way into a better class, costs the long run nothing.
-        assert found == pytest.approx(expected, rel=1e-11) or (
-            criterion == "classes" and found > expected
-        )
-
-
-def test_optimal_where_the_uniform_policy_takes_longer_than_float64_counts():
-    assert pg.optimal(pg.examples.agarwal_chain(700).mdp, pg.AverageReward()).objective == 1
-    n = 1100
-    moves = np.stack([np.minimum(np.arange(n) + 1, n - 1), np.zeros(n, int)], 1)
-    lock = pg.MDP(np.eye(n)[moves], -np.ones((n, 2)), 0, terminal=[n - 1])
-    assert pg.optimal(lock, pg.Discounted(1)).objective == pytest.approx(1 - n)
-
-
-@pytest.mark.parametrize("criterion", [pg.Discounted(0.99), pg.AverageReward()], ids=str)
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda: pg.examples.garnet(700),
-        lambda: pg.examples.slippery_grid(20),
-        lambda: pg.examples.queue(300),
-    ],
-)
-def test_optimal_satisfies_bellman_on_larger_models(model, criterion):
-    mdp = model().mdp
-    found = pg.optimal(mdp, criterion)
-    q = mdp.rewards + getattr(criterion, "gamma", 1) * (mdp.transitions @ found.v).reshape(
-        mdp.rewards.shape
-    )
-    assert_close(q.max(1) - found.objective * (criterion == pg.AverageReward()), found.v)
 
 
 @pytest.mark.parametrize("criterion", ["discounted", "episodic", "average"])
@@ -264,3 +168,75 @@ def test_a_seed_gives_the_same_bits_for_any_workers(method):
 def test_divergence_is_an_error(problem, method):
     with pytest.raises(pg.ModelError, match=r"diverged.*step_size"):
         pg.optimize(problem, np.zeros(problem.theta_shape), method, steps=5000, rng=0)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        GradientAscent(1e-3),
+        NaturalAscent(1e-3),
+        Reinforce(2**-13),
+        Reinforce(1e-4, RewardToGo("value"), 2),
+    ],
+    ids=repr,
+)
+def test_a_run_that_diverges_stops_and_the_others_go_on(method):
+    problem, healthy = pg.examples.short_corridor(), np.zeros((8, 2))
+    starts = healthy.copy()
+    starts[7, 0] = 25 if isinstance(method, Reinforce) else 900
+    with pytest.warns(RuntimeWarning, match="1 of 8 runs diverged") as caught:
+        result = pg.optimize(problem, starts, method, steps=5, rng=0)
+    assert len(caught) == 1
+    assert result.diverged.tolist() == [False] * 7 + [True]
+    assert np.array_equal(result.theta[7], starts[7])
+    assert np.isnan(result.objectives[7, -1])
+    assert_close(result.objectives[:7, -1], problem.objective(result.theta[:7]))
+    expected = pg.optimize(problem, healthy, method, steps=5, rng=0)
+    assert np.array_equal(result.theta[:4], expected.theta[:4])
+    assert "1 more diverged" in repr(result)
+
+
+@pytest.mark.parametrize("S", [5, 300])
+@pytest.mark.parametrize("as_features", [False, True])
+def test_natural_ascent_does_not_take_a_plateau_for_the_top(S, as_features):
+    mdp = pg.examples.garnet(S, 2, 3).mdp
+    policy = (
+        pg.LinearSoftmax(np.eye(2 * S).reshape(S, 2, -1)[..., ::2])
+        if as_features
+        else pg.TabularSoftmax()
+    )
+    problem, best = pg.Problem(mdp, pg.Discounted(0.5), policy), pg.optimal(mdp, pg.Discounted(0.5))
+    worst = 60.0 * np.eye(2)[1 - best.actions]
+    theta = worst[:, 0] - worst[:, 1] if as_features else worst
+    assert np.abs(problem.value_and_grad(theta)[1]).max() < 1e-20
+    result = pg.optimize(problem, theta, NaturalAscent(1e3), steps=200, tolerance=1e-10)
+    assert result.converged
+    assert result.objectives[-1] == pytest.approx(best.objective)
+    assert not pg.optimize(problem, theta, NaturalAscent(1e-3), steps=1, tolerance=1e-10).converged
+
+
+@pytest.mark.parametrize("method", [GradientAscent(0.05), NaturalAscent(0.05)], ids=repr)
+def test_the_last_step_counts(method):
+    def run(steps):
+        return pg.optimize(
+            pg.examples.short_corridor(), [1, 0], method, steps=steps, tolerance=1e-6
+        )
+
+    needed = run(10_000).recorded_steps[-1]
+    assert (run(needed - 1).converged, run(needed).converged) == (False, True)
+
+
+def test_the_last_step_can_diverge():
+    with pytest.raises(pg.ModelError, match="diverged by step 1:"):
+        pg.optimize(pg.examples.short_corridor(), [0, 0], GradientAscent(1e3), steps=1)
+
+
+def test_warnings_come_back_from_other_processes_once():
+    mdp = pg.MDP(np.eye(2)[[[0, 1], [1, 1]]], [[1, 2], [0, 0]], 0, terminal=[1])
+    problem, thetas = pg.Problem(mdp, pg.FiniteHorizon(2)), np.zeros((8, 2, 2))
+    thetas[:, 0, 0] = 1e-9 * np.arange(1, 9)  # too near a stationary point for the compiled loop
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for workers in (1, pool):
+            with pytest.warns(pg.AccuracyWarning) as caught:
+                pg.optimize(problem, thetas, GradientAscent(0.1), steps=5, workers=workers)
+            assert [x.filename for x in caught] == [__file__]

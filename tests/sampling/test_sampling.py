@@ -1,8 +1,10 @@
 """Monte Carlo against the exact values."""
 
-import tracemalloc
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from reference import POLICIES, assert_close, random_case
 
 import fastpg as pg
 from fastpg.estimators import GPOMDP, ActionValue, ActorCritic, RewardToGo, TotalReturn
+from fastpg.sampling.monte_carlo import _pooled
 
 CRITIC = np.array([0.5, -1.0, 2.0, 0.25])
 ALWAYS = [
@@ -198,13 +201,25 @@ def test_a_seed_gives_the_same_bits_for_any_workers(criterion):
 
 
 def test_memory_does_not_grow_with_the_episodes():
-    problem, peaks = pg.examples.short_corridor(), []
-    for episodes in (1000, 1000, 1_000_000):
-        tracemalloc.start()
-        pg.estimate(problem, [0, 0], episodes=episodes, rng=0)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+    # The kernels call malloc themselves, which only the process's own peak shows.
+    code = """
+import fastpg as pg
+for episodes in (10**4, 10**4, 3 * 10**7):
+    pg.estimate(pg.examples.short_corridor(), [0, 0], episodes=episodes, rng=0)
+    print(next(x for x in open("/proc/self/status") if "VmHWM" in x).split()[1])
+"""
+    if not Path("/proc/self/status").exists():
+        pytest.skip("this system does not show a process's peak memory")
+    peaks = subprocess.check_output([sys.executable, "-c", code]).split()
+    assert int(peaks[2]) - int(peaks[1]) < 4000  # kB
+
+
+def test_waves_of_blocks_pool_to_the_mean_and_error_of_all_of_them():
+    rng, sizes = np.random.default_rng(0), np.array([3.0, 3, 4, 3, 4, 4, 3])
+    sums = (rng.normal(size=(7, 3)) + np.arange(7)[:, None]) * sizes[:, None]
+    mean, stderr, _ = _pooled(iter(np.split(sums.copy(), [2, 6])), sizes)
+    assert_close(mean, sums.sum(0) / 24)
+    assert_close(stderr**2, sizes @ (sums / sizes[:, None] - mean) ** 2 / (6 * 24))
 
 
 def test_long_episodes_are_not_capped():
@@ -263,3 +278,31 @@ def test_a_rare_outcome_is_drawn_at_its_rate():
 def test_refusals(problem, theta, estimator, amount, message):
     with pytest.raises(pg.ModelError, match=message):
         pg.estimate(problem, theta, estimator, **amount)
+
+
+def test_a_timed_critic_bootstraps_at_the_time_of_the_cut():
+    critic = np.array([[1.0, 100], [2, 10], [4, 1000]])
+    episodes = pg.Trajectories.from_episodes(
+        [[0, 1], [0, 0, 1]], [[1], [0, 1]], [[0], [0, 0]], truncated=True
+    )
+    found = ActorCritic(critic).gradient(pg.TabularSoftmax(), np.zeros((2, 2)), episodes, gamma=1)
+    assert found[0, 1] == ((10 - 1) - (2 - 1) + (1000 - 2)) / 4
+
+
+def test_small_scores_keep_their_digits():
+    tiny = np.exp(-40) * np.array([[1, -1]])
+    episode = pg.Trajectories.from_episodes([[0]], [[0]], [[1.0]])
+    assert_close(RewardToGo().gradient(pg.TabularSoftmax(), [[40, 0]], episode, gamma=1), tiny)
+    assert_close(pg.estimate(pg.examples.bandit([1, 0]), [[40, 0]], episodes=9).gradient, tiny)
+
+
+def test_episodes_of_another_policy_are_refused():
+    problem, theta = pg.examples.short_corridor(), np.array([0.3, -0.2])
+    episodes = pg.sample(problem, theta, episodes=5, rng=0)
+    gradients = [
+        RewardToGo().gradient(problem.policy, same, episodes, gamma=1)
+        for same in (theta, theta + 5, theta.astype(np.float32))
+    ]
+    assert_close(gradients[1:], gradients[:1] * 2, 1e-5)
+    with pytest.raises(pg.ModelError, match="drawn under another policy"):
+        RewardToGo().gradient(problem.policy, [0.31, -0.2], episodes, gamma=1)

@@ -10,8 +10,9 @@ from scipy.sparse.linalg import spsolve
 from scipy.special import softmax
 
 import fastpg as pg
+from fastpg.solvers import decimals
 from fastpg.solvers.choice import Solver
-from fastpg.solvers.ladder import Wanted
+from fastpg.solvers.solution import Field, Wanted
 from fastpg.solvers.system import PolicySystem
 
 
@@ -93,12 +94,15 @@ def test_hard_settings_against_the_careful_path(family, criterion, scale):
     problem = pg.Problem(pg.MDP(mdp.transitions, mdp.rewards + 1e6, 0), criterion)
     theta = random_theta(problem, scale)
     exact = problem.evaluate(theta)
-    report, gradient, _, occupancy, _, advantage = (
-        PolicySystem(problem._solvers, theta).space().careful(Wanted.DETAILS)
-    )
+    report, gradient, _, occupancy, _, advantage = PolicySystem(
+        problem._core.solvers.direct, theta
+    ).workspace.careful(Wanted.DETAILS)
     assert_close(exact.gradient.ravel(), gradient)
-    assert np.abs(exact.gradient.ravel() - gradient).max() <= exact.gradient_error + report[3]
-    states = problem._solvers.compiled.model.states
+    assert (
+        np.abs(exact.gradient.ravel() - gradient).max()
+        <= exact.gradient_error + report[Field.GRADIENT_ERROR]
+    )
+    states = problem._core.solvers.compiled.model.states
     assert_close(exact.occupancy[states], occupancy)
     assert_close(exact.advantage[states], advantage)
     assert exact.objective == pytest.approx(report[0], rel=1e-10)
@@ -107,12 +111,16 @@ def test_hard_settings_against_the_careful_path(family, criterion, scale):
 def test_a_stalled_iteration_falls_back_to_elimination():
     problem = pg.examples.garnet(1500, 3, 1, pg.Discounted(1 - 1e-6))
     mild, saturated = random_theta(problem, 0.1), random_theta(problem, 12)
+    solvers = problem._core.solvers
+    assert solvers.first.iterative
     before = problem.value_and_grad(mild)[1]
-    assert problem._solvers.current.iterative
-    problem._solvers.current = Solver(problem._solvers.compiled, budget=10)  # too few, on any build
-    assert_close(problem.value_and_grad(saturated)[1], textbook(problem, saturated)[1], 1e-6)
-    assert not problem._solvers.current.iterative
-    assert_close(problem.value_and_grad(mild)[1], before)
+    problem.value_and_grad(30 * saturated)
+    assert np.array_equal(problem.value_and_grad(mild)[1], before)
+    expected = pg.hessian(problem.evaluate(saturated)) @ mild.ravel()
+    solvers.first = Solver(solvers.compiled, budget=10)  # too few, on any build
+    exact = problem.evaluate(saturated)
+    assert_close(exact.gradient, textbook(problem, saturated)[1], 1e-6)
+    assert_close(pg.hessian(exact) @ mild.ravel(), expected, 1e-9)
 
 
 def test_a_queue_whose_mass_is_at_the_far_end():
@@ -187,7 +195,7 @@ def test_a_dense_array_of_mostly_zeros_runs_as_a_sparse_one():
         pg.MDP(sparse.mdp.transitions.toarray().reshape(300, 3, 300), sparse.mdp.rewards),
         sparse.criterion,
     )
-    assert not dense._solvers.compiled.dense
+    assert not dense._core.solvers.compiled.dense
     assert dense.objective(random_theta(dense)) == sparse.objective(random_theta(dense))
 
 
@@ -217,3 +225,62 @@ def test_a_long_horizon_on_a_chain_that_settles(terminal):
     theta = random_theta(swept)
     assert_close(swept.evaluate(theta).occupancy, solved.evaluate(theta).occupancy, 1e-12)
     assert_close(swept.value_and_grad(theta)[1], solved.value_and_grad(theta)[1], 1e-12)
+
+
+@pytest.mark.parametrize("gamma", [0.1, 0.9])
+def test_a_tiny_objective_and_the_small_visits_behind_it(gamma):
+    garnet = pg.examples.garnet(900, 3, 2).mdp
+    theta = 15 * np.random.default_rng(1).normal(size=(900, 3))
+    visits = (
+        pg.Problem(pg.MDP(garnet.transitions, garnet.rewards, 0), pg.FiniteHorizon(99, gamma))
+        .evaluate(theta)
+        .occupancy
+    )
+    hidden = np.where(visits > 0, visits, 1).argmin()
+    mdp = pg.MDP(garnet.transitions, np.eye(900)[hidden], 0)
+    solved, swept = (
+        pg.Problem(mdp, x) for x in (pg.Discounted(gamma), pg.FiniteHorizon(900, gamma))
+    )
+    found, expected = solved.evaluate(theta), swept.evaluate(theta)
+    assert solved._core.solvers.first.iterative
+    assert 0 < expected.objective < 1e-15
+    assert solved.objective(theta) == pytest.approx(expected.objective, rel=1e-10, abs=0)
+    np.testing.assert_allclose(found.occupancy, expected.occupancy, rtol=1e-10, atol=1e-280)
+    np.testing.assert_allclose(found.v, expected.v[0], rtol=1e-10, atol=1e-280)
+    assert_close(found.gradient, expected.gradient)
+
+
+def test_long_stays_that_only_the_careful_path_resolves():
+    # Two wells with a barrier of 1e-40 between them: refinement cannot converge.
+    S = 300
+    up = np.where(np.arange(S) < S // 2, 0.35, 0.65)[:, None] + [0.01, -0.01]
+    P, state = np.zeros((S, 2, S)), np.arange(S)
+    P[state, :, np.minimum(state + 1, S - 1)] += up
+    P[state, :, np.maximum(state - 1, 0)] += 1 - up
+    problem = pg.Problem(pg.MDP(P, (state >= S // 2) * 1.0), pg.AverageReward())
+    theta = random_theta(problem)
+
+    def gain(x):  # by detailed balance, which a complex step can go through
+        rises = (np.exp(x) * up).sum(-1) / np.exp(x).sum(-1)
+        d = np.cumprod(np.insert(rises[:, :-1] / (1 - rises[:, 1:]), 0, 1, 1), 1)
+        return d[:, S // 2 :].sum(1) / d.sum(1)
+
+    expected = gain(theta + 1e-30j * np.eye(2 * S).reshape(-1, S, 2)).imag / 1e-30
+    exact = problem.evaluate(theta)
+    assert_close(exact.gradient.ravel(), expected)
+    assert np.abs(exact.gradient.ravel() - expected).max() <= exact.gradient_error
+
+
+@pytest.mark.parametrize("exit_", [1e-7, 1e-12])
+def test_the_hessian_of_long_episodes_on_a_large_model(exit_, monkeypatch):
+    monkeypatch.setattr(decimals, "BUDGET", 0)
+    garnet = pg.examples.garnet(400, 3, 4).mdp
+    leaves = exit_ * np.random.default_rng(0).random((1200, 1))
+    P = sp.block_array([[garnet.transitions * (1 - leaves), leaves], [None, np.ones((3, 1))]])
+    mdp = pg.MDP(P, np.vstack([garnet.rewards + 1, np.zeros(3)]), 0, terminal=[400])
+    problem = pg.Problem(mdp, pg.Discounted(1))
+    theta = random_theta(problem)
+    u = np.cos(np.arange(theta.size)).reshape(theta.shape)
+    g = [problem.value_and_grad(theta + h * 1e-3 * u)[1] for h in (-2, -1, 1, 2)]
+    expected = (8 * (g[2] - g[1]) - (g[3] - g[0])) / 12e-3
+    assert_close(pg.hessian(problem.evaluate(theta)) @ u.ravel(), expected.ravel(), 1e-9)

@@ -2,13 +2,15 @@
 
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import CRITERIA, POLICIES, assert_close, precise, random_case
+from oracle import Multiprecision, Oracle
+from reference import CRITERIA, POLICIES, Case, assert_close, precise, random_case
 
 import fastpg as pg
 
@@ -21,7 +23,8 @@ every_policy = pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("entropy", [0, 0.3])
 def test_against_mpmath(criterion, policy, entropy):
     case = random_case(criterion, policy, seed=1, S=6, entropy=entropy)
-    objective, gradient, occupancy, _, _ = precise(case, 30)
+    (objective, gradient), truth = precise(case, 30), Oracle(case, Multiprecision(90))
+    occupancy = truth.on_all_states(truth.d.sum(0))
     problem = case.problem()
     exact = problem.evaluate(case.theta)
     for found in (
@@ -65,7 +68,8 @@ def test_values_satisfy_bellman_even_where_unreachable(criterion, policy, start)
 )  # fmt: skip
 def test_any_small_shape(criterion, policy, seed, S, A, successors):
     case = random_case(criterion, policy, seed, S, A, successors=successors)
-    objective, gradient, _, _, size = precise(case, 40)
+    objective, gradient = precise(case, 40)
+    size = float(abs(Oracle(case, Multiprecision(120)).gradient_terms).max())
     problem = case.problem()
     for theta in (case.theta, np.stack([case.theta] * 2)):
         found = problem.value_and_grad(theta)
@@ -121,11 +125,56 @@ def test_sparse_features_are_dense_features(criterion):
 
 def test_problems_and_results_can_be_pickled():
     case = random_case("episodic", "linear", entropy=0.1)
-    exact = case.problem().evaluate(case.theta)
-    pg.hessian(exact)
-    copy = pickle.loads(pickle.dumps(exact))
-    assert np.array_equal(copy.problem.evaluate(case.theta).gradient, exact.gradient)
-    assert np.array_equal(copy.q, exact.q)
+    problem, theta, estimator = case.problem(), case.theta, pg.estimators.RewardToGo()
+    exact = problem.evaluate(theta)
+    for result, read in [
+        (exact, lambda x: [x.q, x.problem.evaluate(theta).gradient]),
+        (pg.hessian(exact), lambda x: [x @ theta]),
+        (pg.fisher(exact), lambda x: [x @ theta]),
+        (pg.moments(problem, theta, estimator, episodes=3), lambda x: [x.variance, x.covariance()]),
+        (pg.compatible_critic(exact), lambda x: [x.weights]),
+        (pg.optimal(problem.mdp, problem.criterion), lambda x: [x.v]),
+        (pg.estimate(problem, theta, episodes=100, rng=0), lambda x: [x.stderr]),
+        (pg.sample(problem, theta, episodes=3, rng=0), lambda x: [x.returns()]),
+        (
+            pg.optimize(problem, theta, pg.optimizers.GradientAscent(1), steps=2),
+            lambda x: [x.theta],
+        ),
+    ]:
+        copy = pickle.loads(pickle.dumps(result))
+        assert all(map(np.array_equal, read(copy), read(result)))
+        repr(copy).encode("cp1252")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_problems_open(version):
+    stored = Path(__file__).parents[1] / "stored" / f"problems-{version}.pickle"
+    labelled, noisy, average = pickle.loads(stored.read_bytes())
+    assert (labelled.mdp.states, labelled.mdp.actions) == (("a", "b", "end"), ("go", "wait"))
+    # v(a) = τ·log 2 + ¼·(1 + ½·3) + ¼·(−2) + ½·(¼ + ½·v(a)), with the −2 on a row that is done.
+    assert labelled.objective(np.zeros((3, 2))) == pytest.approx((np.log(2) / 8 + 0.25) / 0.75)
+    P, R = np.array([[[0.5, 0.5], [0, 1]], [[1, 0], [0.25, 0.75]]]), np.array([[1.0, 0], [0, 2]])
+    theta, sight = np.array([0.3, -0.02]), np.array([[0.75, 0.25], [0, 1]])
+    features = (
+        np.array([[[1.0, 0], [0, 0]], [[0, 2], [1, 0]]]),
+        np.arange(8.0).reshape(2, 2, 2) ** 2,
+    )
+    for problem, case in [
+        (noisy, Case(P, R, np.eye(2)[0], theta, 0.5, 3, sight=sight, features=features[0])),
+        (average, Case(P, R, np.full(2, 0.5), theta, average=True, features=features[1])),
+    ]:
+        assert_close(problem.value_and_grad(theta)[1], precise(case, 30)[1])
+
+
+@every_criterion
+def test_minus_infinity_on_an_unavailable_action(criterion):
+    case = random_case(criterion, "masked", entropy=0.1)
+    problem, masked = case.problem(), np.where(case.mask, case.theta, -np.inf)
+    assert_close(problem.evaluate(masked).q, problem.evaluate(case.theta).q, 1e-14)
+    assert_close(problem.value_and_grad([masked] * 3)[1][2], precise(case, 30)[1])
+    method = pg.optimizers.GradientAscent(0.1)
+    ends = [pg.optimize(problem, x, method, steps=2).objectives for x in (masked, case.theta)]
+    assert_close(*ends)
 
 
 def test_other_calls_refuse_a_batch():

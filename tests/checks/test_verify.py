@@ -1,4 +1,3 @@
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -7,13 +6,12 @@ from hard_problems import hard_case
 from reference import CRITERIA, random_case
 
 import fastpg as pg
-
-VERIFY = sys.modules["fastpg.checks.verify"]
+from fastpg.checks.verify import multiprecision, verification
 
 
 @pytest.fixture(autouse=True)
 def less_sampling(monkeypatch):
-    monkeypatch.setattr(VERIFY, "SAMPLED_STEPS", 3e5)
+    monkeypatch.setattr(verification, "SAMPLED_STEPS", 3e5)
 
 
 def statuses(report):
@@ -55,14 +53,38 @@ def test_hard_problems_are_settled(seed):
         assert pg.verify(problem, case.theta, gradient=1.001 * gradient, rng=0).verdict == "fail"
 
 
-def test_without_mpmath_it_says_what_to_install(monkeypatch):
+def test_what_float64_cannot_resolve_takes_more_digits(monkeypatch):
     case = random_case("discounted")
     problem, theta = case.problem(), 40 * np.eye(3)[[0, 1, 2, 0]]
-    assert "in mpmath" in str(pg.verify(problem, theta, rng=0))
-    monkeypatch.setattr(VERIFY, "find_spec", lambda _: None)
+    assert "in extended precision" in str(pg.verify(problem, theta, rng=0))
+    monkeypatch.setattr(multiprecision, "BUDGET", 0)
     report = pg.verify(problem, theta, rng=0)
     assert report.verdict == "inconclusive"
-    assert "pip install mpmath" in str(report)
+    assert "too large for more digits" in str(report)
+
+
+def test_monte_carlo_overturns_differences_that_were_fooled(monkeypatch):
+    fooled = verification.Check("finite differences", "pass", 0.0, "")
+    monkeypatch.setattr(verification, "_by_differences", lambda *_: fooled)
+    corridor = pg.examples.short_corridor()
+    assert pg.verify(corridor, [1.5, 0], rng=0).passed
+    assert pg.verify(corridor, [1.5, 0], gradient=[900.0, -900.0], rng=0).verdict == "fail"
+
+
+def test_theorem_2_does_not_pass_a_wrong_critic(monkeypatch):
+    def wrong(exact):
+        return replace(pg.compatible_critic(exact), gradient=1.0001 * exact.gradient)
+
+    monkeypatch.setattr(verification, "exact_critic", wrong)
+    assert statuses(pg.verify(pg.examples.short_corridor(), [1, 0], rng=0))["Theorem 2"] != "pass"
+
+
+def test_many_actions_need_no_square_of_them():
+    problem, theta = pg.examples.garnet(20, 20_000, 1), np.zeros((20, 20_000))
+    report = pg.verify(problem, theta, rng=0)
+    assert report.passed
+    assert str(report).encode("cp1252")
+    assert pg.moments(problem, theta, pg.estimators.ActorCritic(0.0)).mean.any()
 
 
 def test_an_optimum_passes():

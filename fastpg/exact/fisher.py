@@ -1,0 +1,33 @@
+"""The Fisher matrix."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastpg.arrays import FloatArray, sums_by
+from fastpg.exact.evaluation import Evaluation, as_evaluation
+from fastpg.model.mdp import data_of
+from fastpg.model.scores import centred
+
+if TYPE_CHECKING:
+    from scipy.sparse.linalg import LinearOperator
+
+
+def fisher(evaluation: Evaluation) -> "LinearOperator[Any]":
+    """F = Σ d(s)·Pr(o|s)·π(a|o)·ψψᵀ, on flattened theta, with d the occupancy."""
+    from fastpg.exact.operators import SymmetricOperator  # SciPy's solvers take long to import
+
+    return SymmetricOperator(as_evaluation(evaluation), _fisher_product)
+
+
+def _fisher_product(evaluation: Evaluation) -> Callable[[FloatArray], FloatArray]:
+    mass, pi = cell_mass(evaluation), evaluation.probabilities.copy()
+    return lambda logits: mass * centred(pi, logits)
+
+
+def cell_mass(evaluation: Evaluation) -> FloatArray:
+    """Σ_s d(s)·Pr(o|s)·π(a|o), as (O, A)."""
+    matrix = data_of(evaluation.problem.mdp).observation_matrix
+    visits = matrix.value * np.repeat(evaluation.occupancy, matrix.lengths)
+    return sums_by(matrix.column, visits, matrix.width)[:, None] * evaluation.probabilities
