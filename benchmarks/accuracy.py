@@ -85,9 +85,7 @@ def main(count=2500, first=100_000):
         print_row(f"`{quantity}`", *(f"{x:,}" for x in counts), f"{silent.max():.0e}")
     for name, column in zip(["NumPy", "JAX"], np.array(others), strict=True):
         tried = column[~np.isnan(column)]
-        print(
-            f"\n{name}'s gradient had ten digits on {np.mean(tried <= 1e-10):.0%} of {len(tried):,}."
-        )
+        print(f"\n{name} had ten digits of ∇J on {np.mean(tried <= 1e-10):.0%} of {len(tried):,}.")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def require_memory(size: float, what: str, remedy: str = "") -> None:
     if size > 2**24 and size > 0.8 * (left := _memory_left()):
         raise TooLargeError(
             f"{what} would need {size / 1e9:,.1f} GB of memory, and this process may use "
-            f"{memory_limit() / 1e9:,.1f} GB, of which {left / 1e9:,.1f} GB is left. {remedy}".strip()
+            f"{memory_limit() / 1e9:,.1f} GB, of which {left / 1e9:,.1f} GB is left. "
+            f"{remedy}".strip()
         )
 
 

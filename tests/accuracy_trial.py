@@ -17,7 +17,7 @@ class Result(NamedTuple):
 
 
 def relative_to(zero, found, truth, terms=0.0):
-    """Relative to the largest entry; or to the largest term, where the docs say that they cancel."""
+    """Relative to the largest entry, or to the largest term where those may cancel."""
     truth = np.asarray(truth).astype(float)
     error, size = np.abs(found - truth).max(), max(np.abs(truth).max(), float(terms))
     return float(np.nan_to_num(error / size, nan=np.inf)) if size > zero else 1.0 * (error > 1e-20)

@@ -351,7 +351,7 @@ class Oracle:
         return self.start @ moment[last, last][0] - (self.start @ moment[0, last][0]) ** 2
 
     def optimal_baseline(self):
-        """For reward-to-go; and the mean square of each state's scores, without which any will do."""
+        """For reward-to-go; and each state's mean squared score, without which any will do."""
         gamma, psi, q = self.gamma, self.psi[self.seen], self.q(self.v)[..., None]
         visits, drift = self.visits(gamma**2), self.mean(psi * q)
         later = self.ahead(self.total(drift, gamma))[:, self.state]

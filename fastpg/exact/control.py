@@ -61,7 +61,7 @@ def _ending_part(mdp: MDP) -> RestrictedMDP:
             "sure to. Use gamma < 1, FiniteHorizon or AverageReward, or list absorbing states in "
             "`terminal`."
         )
-    return model.restricted(safe.any(1), safe)
+    return model.restricted(safe.sum(1) > 0, safe)
 
 
 def _backward_induction(

@@ -6,7 +6,7 @@ the gradient Σ d·π·A then changes by
     Σ ḋ·π·A + d·π·(score·A + q̇, less their mean under π).
 
 ḋ is the occupancy of the source γ·Pᵀ·(d·π·score), and q̇ the action value of the reward
-Σ_a π·score·A, less τ·score. So a product takes one solve each way (Furmston, Lever and Barber, 2016).
+Σ_a π·score·A, less τ·score. So a product takes one solve each way.
 """
 
 from collections.abc import Callable

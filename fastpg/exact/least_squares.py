@@ -40,7 +40,7 @@ def least_squares(rows: Any, roots: FloatArray, target: FloatArray, damping: flo
     """`roots` are the weights' square roots. `damping` adds damping·‖x‖² to the sum of squares."""
     used = np.flatnonzero(roots)
     rows, roots, target, size = rows[used], roots[used], target[used], rows.shape[1]
-    factored = can_factor(*rows.shape, not is_sparse(rows))
+    factored = can_factor(len(used), size, not is_sparse(rows))
     rows = rows.toarray() if factored and is_sparse(rows) else rows
     largest = np.zeros(size)
     if len(used):
@@ -65,7 +65,7 @@ def _triangular(
 
     Rotate the columns so that the weighted rows become triangular, the heaviest first. Where a row
     is made up of heavier ones, what is left of it is rounding, which would swamp the lighter rows:
-    it is set to 0. Each new column has a scale of its own, and without it they are well conditioned.
+    it is set to 0. The new columns, less their own scales, are then well conditioned.
 
     Returns those columns as rows, their scales, the rotation, and the least share of a row that
     was new.

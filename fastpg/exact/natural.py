@@ -128,7 +128,11 @@ class _Regression:
         if not self.critic:
             return found
         # A table of logits fits exactly, and its x has lost the small entries beside a huge one.
-        f = target if table.features is None else centred(system.pi, table.logits(found.values[0]))
+        f = (
+            target
+            if table.features is None
+            else centred(system.pi, table.logits(system.rounded(found.values[0])))
+        )
         f = f * table.mask
         moves = np.max(mass * others(system.pi))
         by_logit = rounded(mass * f, scale * moves, np.max(mass * terms))
@@ -188,7 +192,7 @@ class _Regression:
         visits = solution.occupancy.sum(0)[system.state]
         mass = decimals.add_by(system.seen, visits[:, None] * system.chance, table.observations)
         if self.fit is None:
-            target = solution.by_logit / np.where(mass != 0, mass, Decimal(1))
+            target = decimals.ratio(solution.by_logit, mass)
             trust = mass / (mass + damping) if damping else decimals.as_decimals(table.mask)
             x = fit_logits(trust, target)
             f = centred(system.pi, x)

@@ -15,7 +15,7 @@ from fastpg.resources import require_memory
 from fastpg.solvers.core import core_of
 
 if TYPE_CHECKING:
-    Base = LinearOperator[np.float64]
+    Base: TypeAlias = LinearOperator[np.float64]
 else:
     Base = LinearOperator
 
@@ -27,7 +27,7 @@ class SymmetricOperator(Base):
 
     def __init__(self, evaluation: Evaluation, prepare: Callable[[Evaluation], Product]) -> None:
         self._table = core_of(evaluation.problem).table
-        super().__init__(np.float64, (self._table.size, self._table.size))
+        super().__init__(np.float64, (self._table.size, self._table.size))  # type: ignore[call-arg]
         self._arguments, self._product = (evaluation, prepare), prepare(evaluation)
 
     def _matvec(self, x: Any) -> FloatArray:
@@ -36,7 +36,7 @@ class SymmetricOperator(Base):
 
     def _matmat(self, x: Any) -> FloatArray:
         require_memory(8 * math.prod(x.shape), f"A product with {x.shape[1]:,} vectors")
-        columns = x.tocsc() if is_sparse(x) else np.asarray(x)
+        columns: Any = x.tocsc() if is_sparse(x) else np.asarray(x)
         products = np.empty(x.shape, order="F")
         for i in range(x.shape[1]):
             products[:, i] = self._matvec(

@@ -92,7 +92,7 @@ class _PolicyIteration:
             yield self._certified(self._improve(appraise))
 
     def _improve(self, appraise: Callable[[FloatArray], Appraisal]) -> Appraisal:
-        barred, seen = ~self.model.available, set()
+        barred, seen = ~self.model.available, set[int]()
         while True:
             try:
                 found = appraise(self.pi)
@@ -118,7 +118,7 @@ class _PolicyIteration:
             self.pi = following
 
     def _appraise(self, solver: Solver | None, in_differences: bool, pi: FloatArray) -> Appraisal:
-        """With no solver, eliminate on the policy's own graph, which is far sparser than the model's."""
+        """With no solver, eliminate on the policy's own graph, far sparser than the model's."""
         model, average = self.model, self.compiled.class_count > 0
         if solver is None:
             own = model.restricted(np.ones(model.n, bool), pi > 0)
@@ -160,7 +160,7 @@ class _PolicyIteration:
         start = self.model.mdp.start[self.model.states]
         error = max(
             found.error.max() / (np.abs(found.worth).max() + 1e-290),
-            start @ found.error / (abs(start @ found.worth) + 1e-290),
+            float(start @ found.error / (abs(start @ found.worth) + 1e-290)),
         )
         if max(error, gap, relative(each_step)) <= TOLERANCE:
             return Attempt(Status.ACCEPTED, error, found)
@@ -176,7 +176,7 @@ class _PolicyIteration:
         return Attempt(Status.IMPROVABLE if error <= TOLERANCE else Status.INACCURATE, error, found)
 
     def _most_visits(self, found: Appraisal) -> float:
-        """A bound on the discounted steps that an optimal policy takes before it ends or settles."""
+        """A bound on the discounted steps of an optimal policy, before it ends or settles."""
         if self.compiled.gamma < 1:
             return 1 / (1 - self.compiled.gamma)
         best_reward = self.model.reward[self.model.available].max()

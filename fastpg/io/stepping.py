@@ -107,7 +107,7 @@ class _Walker:
         self.probability = sums_by(first[kind.ravel()], table.probability, len(self.pair))
 
     def preference(self) -> FloatArray:
-        """Each pair's discounted chance of leading to a new outcome; all 0 if the start has none."""
+        """Each pair's discounted chance of leading to a new outcome; 0 if no start has one."""
         table, p = self.table, self.probability
         is_new, v = (self.counts == 0) & (p > 1e-3), np.zeros(table.states)
         for _ in range(min(table.states, 200, 10**6 // len(p) + 20)):

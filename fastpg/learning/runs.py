@@ -83,7 +83,7 @@ class Runs(ABC):
 
     def solve(self, thetas: FloatArray, wanted: Wanted) -> tuple[Solution, IntArray]:
         """Evaluate each row, and say which of them have diverged in place of raising."""
-        is_finite = self.core.table.is_finite(thetas).all(1)
+        is_finite: Any = self.core.table.is_finite(thetas).all(1)
         thetas = thetas if is_finite.all() else np.where(is_finite[:, None], thetas, 0)
         solution = solve(self.core.solvers, np.ascontiguousarray(thetas), wanted)
         is_lost = solution.report[:, STATUS] == Status.NOT_FINITE

@@ -47,9 +47,8 @@ class SampledRuns(Runs):
     def advance(self, first: int, last: int, record_at: IntArray, threads: int) -> FloatArray:
         snapshots = self.learn(first, last, record_at - first, threads)
         runs, records, size = snapshots.shape
-        objectives, stops = (
-            x.reshape(runs, records) for x in self.inspect(snapshots.reshape(runs * records, size))
-        )
+        objectives, stops = self.inspect(snapshots.reshape(runs * records, size))
+        objectives, stops = objectives.reshape(runs, records), stops.reshape(runs, records)
         going, (failure, failed_at) = self.stop == Stop.NOT_YET, self.failures(last)
         self.thetas[going] = self.current[going]
         self.stop[going], self.stopped_at[going] = failure[going], failed_at[going]

@@ -63,7 +63,7 @@ class RestrictedMDP:
     def restricted(self, among: BoolArray, allowed: BoolArray) -> "RestrictedMDP":
         """These of the n states, which must be closed under the allowed actions (n, A)."""
         keep = self.mask(among) & ~self.mdp.terminal
-        actions = self.expand(allowed & self.available, 0) > 0
+        actions = self.expand(np.where(allowed & self.available, 1.0, 0.0), 0) > 0
         return RestrictedMDP(self.mdp, keep, keep / max(keep.sum(), 1), actions)
 
     def fully_observed(self) -> "RestrictedMDP":

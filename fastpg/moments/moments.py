@@ -20,7 +20,7 @@ from fastpg.moments.tabular import cross_terms_for
 from fastpg.resources import require_memory
 from fastpg.solvers.compiled import CompiledProblem
 from fastpg.solvers.ladder import Rounded, rounded
-from fastpg.solvers.system import Discount
+from fastpg.solvers.system import EPS, Discount
 from fastpg.solvers.timeline import Timeline
 
 
@@ -125,7 +125,9 @@ def exact_variance(setting: OnModel, rule: Rule, outer: bool = False) -> FloatAr
     def in_floats(timeline: Timeline) -> Rounded:
         parts = Decomposition(setting, rule, timeline)
         weights, mean = parts.weights(), parts.mean().ravel() * steps_in_mean
-        second = cross_terms_for(parts).second_moment(weights, outer)
+        second = timeline.system.rounded(
+            cross_terms_for(parts).second_moment(weights, outer), 2 * EPS
+        )
         visits = parts.chosen(parts.visits(Discount(parts.weight, parts.weight))).sum(0)
         moves = timeline.by_observation(visits * timeline.chance) * others(timeline.system.pi)
         reach = setting.table.row_norm * setting.table.column_norm

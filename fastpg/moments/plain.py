@@ -17,7 +17,14 @@ from fastpg.model.scores import centred
 from fastpg.model.sparse import Sparse
 from fastpg.moments.rule import Rule
 from fastpg.solvers.compiled import CompiledProblem
-from fastpg.solvers.decimals import Decimals, DecimalSystem, add_by, as_decimals, decimal_features
+from fastpg.solvers.decimals import (
+    Decimals,
+    DecimalSystem,
+    add_by,
+    as_decimals,
+    decimal_features,
+    ratio,
+)
 
 NO_SCORES = 1e-290  # where the scores' mean square is below this, any baseline will do
 
@@ -172,4 +179,4 @@ def best_baseline(rule: Rule, system: DecimalSystem, _logits: Decimals) -> tuple
     top = (top + trace * steps.summed(steps.state, psi * u)).sum((0, 2))
     bottom = (visits * steps.summed(steps.state, psi * psi)).sum((0, 2))
     has_scores = bottom > Decimal(NO_SCORES)
-    return (np.where(has_scores, top / np.where(has_scores, bottom, Decimal(1)), values),)
+    return (np.where(has_scores, ratio(top, bottom), values),)

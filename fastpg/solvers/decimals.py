@@ -37,6 +37,11 @@ def add_by(index: IntArray, terms: Decimals, count: int) -> Decimals:
     return sums
 
 
+def ratio(top: Decimals, bottom: Decimals) -> Decimals:
+    """top / bottom, where 0 / 0 is 0."""
+    return top / np.where(bottom != 0, bottom, as_decimals(1))
+
+
 def precision(digits: int) -> Any:
     """A context in which nothing overflows or underflows. Each thread has its own."""
     return decimal.localcontext(decimal.Context(digits, Emin=-(10**9), Emax=10**9))
@@ -44,7 +49,7 @@ def precision(digits: int) -> Any:
 
 def decimal_features(table: PolicyTable) -> Decimals:
     """As (O, A, K)."""
-    matrix = np.eye(table.size) if table.features is None else table.matrix
+    matrix: Any = np.eye(table.size) if table.features is None else table.matrix
     return as_decimals(matrix.toarray() if is_sparse(matrix) else matrix).reshape(
         *table.mask.shape, -1
     )
@@ -211,11 +216,11 @@ class DecimalSystem:
 
 def _softmax(logits: Decimals, mask: BoolArray) -> tuple[Decimals, Decimals]:
     """π, and log π; both are 0 for an unavailable action."""
-    gaps = np.where(mask, logits, Decimal("-Infinity"))
+    gaps = np.where(mask, logits, as_decimals(-np.inf))
     gaps = gaps - gaps.max(1, keepdims=True)
     weights = np.frompyfunc(Decimal.exp, 1, 1)(gaps)
     log_pi = gaps - np.frompyfunc(Decimal.ln, 1, 1)(weights.sum(1, keepdims=True))
-    return _normalised(weights), np.where(mask, log_pi, Decimal(0))
+    return _normalised(weights), np.where(mask, log_pi, as_decimals(0))
 
 
 def _normalised(rows: Decimals) -> Decimals:
@@ -262,7 +267,7 @@ def until_settled(
     extra_cost: float = 0.0,
     extra_digits: int = 0,
 ) -> tuple[FloatArray, ...] | None:
-    """Double the digits until `compute(system, logits)` settles; or None, if that costs too much."""
+    """Double the digits until `compute(system, logits)` settles; None if that costs too much."""
     if extra_cost > budget or (cost := solve_cost(compiled) + extra_cost) > budget:
         return None
     with precision(20):

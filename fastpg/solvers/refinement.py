@@ -169,7 +169,7 @@ class Refinement:
                     break
                 previous = error
             for part in self._solve(residual * free, 1e-10):
-                add_precisely(h[:-1], part * free)
+                add_precisely(h[:-1], np.where(free, part, 0))
 
         # A bound on the effect of π's rounding would grow as 1/(1 − γ), though a change that all
         # states share moves no advantage. So try two patterns of it, and see what they move.

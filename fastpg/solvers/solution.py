@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,7 +34,7 @@ def solve(solvers: SolverChoice, thetas: FloatArray, wanted: Wanted) -> Solution
     # On a small model the kernels have taken the careful path already.
     careful = solvers.compiled.careful_first
     for i in np.flatnonzero(status == Status.INACCURATE if careful else status):
-        row = Solution(*(None if table is None else table[i] for table in solution))  # type: ignore[arg-type]
+        row = Solution(*(None if table is None else table[i] for table in solution))
         with suppress(UnderflowError):
             better = climb(solvers, _Evaluate(solvers, thetas[i], wanted, row), _rated(row)).answer
             for table, new in zip(solution, better, strict=True):
@@ -92,7 +91,7 @@ class _Evaluate:
         solver = self.solvers.direct if direct else self.solvers.first
         if direct:
             batch = _fast_path(solver, self.theta[None], self.wanted)
-            yield _rated(Solution(*(None if table is None else table[0] for table in batch)))  # type: ignore[arg-type]
+            yield _rated(Solution(*(None if table is None else table[0] for table in batch)))
         elif (
             solver.iterative
             and solver.has_fast_path
@@ -128,7 +127,7 @@ class _Evaluate:
             if table.features is not None:
                 gradient = np.tensordot(by_logit, decimals.decimal_features(table), 2)
             total = d.sum(0)
-            weights = d / np.where(total != 0, total, Decimal(1))
+            weights = decimals.ratio(d, total)
             mean = (weights[:, :, None] * advantage).sum(0)
             return (objective, gradient, by_logit, system.pi, total, v[0], mean)[:count]
 
@@ -136,7 +135,7 @@ class _Evaluate:
         found = decimals.until_settled(compiled, self.theta, compute, budget, 10 * features)
         if found is None:
             return None
-        objective, gradient, by_logit, *details = *found, *[np.zeros(1)] * (7 - count)
+        objective, gradient, by_logit, *details = [*found, *np.zeros((7 - count, 1))]
         report, size = np.zeros(Field.FIELDS), np.abs(gradient).max()
         report[Field.OBJECTIVE], report[Field.OBJECTIVE_ERROR] = objective, EPS * abs(objective)
         report[Field.GRADIENT_SIZE], report[Field.GRADIENT_ERROR] = size, 2 * EPS * size + 1e-300

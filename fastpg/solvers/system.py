@@ -260,7 +260,7 @@ class PolicySystem:
         trial = self._heaviest(np.zeros(self.model.n))
         visits = self.solve_roughly(self.departures(trial), 1, True, 1e-8, trial)[0]
         if not np.isfinite(visits).all():
-            visits = self.solve_roughly(self.recurrent * 1.0, 1 - 1e-12, True, 1e-15)[0]
+            visits = self.solve_roughly(self.recurrent.astype(float), 1 - 1e-12, True, 1e-15)[0]
         return self._heaviest(visits) if visits.max() > 100 else trial
 
     def _heaviest(self, weight: FloatArray) -> BoolArray:

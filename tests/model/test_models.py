@@ -314,7 +314,7 @@ def test_enum_and_date_labels():
 
 @pytest.mark.parametrize("form", [list, np.array, pd.Series])
 def test_flags_as_text_name_their_column(form):
-    with pytest.raises(pg.ModelError, match="done holds text, such as .*False"):
+    with pytest.raises(pg.ModelError, match=r"done holds text, such as .*False"):
         chain_value([0, 1], [1, 1], form(["False", "True"]))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpg.arrays import FloatArray, IntArray
+from fastpg.arrays import FloatArray, IntArray, sums_by
 from fastpg.exact.problem import Problem
 from fastpg.model.criteria import FiniteHorizon
 from fastpg.model.mdp import MDP
@@ -126,7 +126,7 @@ class Enumeration:
     def gradient(self, batch: Batch, weights: FloatArray) -> FloatArray:
         """Σ weights·ψ over every step."""
         cells = batch.observations * self.pi.shape[1] + batch.actions
-        sums = np.bincount(cells.ravel(), (weights * batch.mask).ravel(), self.pi.size).reshape(
+        sums = sums_by(cells.ravel(), (weights * batch.mask).ravel(), self.pi.size).reshape(
             self.pi.shape
         )
         return weighted_scores(self.pi, sums)

@@ -231,7 +231,8 @@ def _by_sampling(
         status, detail = "uninformative", detail + "too noisy to see the gradient"
     else:
         status = "pass"
-        detail += f"within {radius / size:.1e}; false alarms {'at most' if proven else 'about'} {FALSE_ALARMS:.0%}"
+        rate = f"{'at most' if proven else 'about'} {FALSE_ALARMS:.0%}"
+        detail += f"within {radius / size:.1e}; false alarms {rate}"
     refuted = proven and gap > _norm(stderr) / FALSE_VERDICTS**0.5 + slack
     return Check("Monte Carlo", status, gap / size if size else None, detail), refuted
 
