@@ -1,4 +1,4 @@
-"""Compile the kernels: `tables` once, and the tuned ones once for each instruction set.
+"""Compile the kernels: the tuned ones once for each instruction set, and the others once.
 
 FASTPG_CHECKED=1 builds with Cython's bounds checks and AddressSanitizer, for the tests.
 """
@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("fastpg/_kernels")
 CHECKED = os.environ.get("FASTPG_CHECKED") == "1"
-SANITIZE = ["-fsanitize=address", "-DFASTPG_CHECKED"] if CHECKED else []
+SANITIZE = ["-fsanitize=address"] if CHECKED else []
 FAST = ["-O3", "-g0", "-fno-math-errno", "-fno-wrapv", "-falign-loops=32"]
 FLAGS = ["-O1", "-g1", *SANITIZE] if CHECKED else FAST
 
@@ -23,13 +23,20 @@ if sysconfig.get_platform().endswith("x86_64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma"]
 
 
-def kernel(name, build=None):
+TUNED = {"exact": "exact/engine", "sampling": "sampling/sampler", "moments": "moments"}
+PLAIN = ["common/cpu", "common/memory", "common/threads", "flows", "symbolic", "tables"]
+
+
+def kernel(name, source, build=None):
     extension = Extension(
         ".".join(filter(None, [*KERNELS.parts, build, name])),
-        [str(KERNELS / f"{name}.pyx")],
+        [str(KERNELS / f"{source}.pyx")],
         include_dirs=[str(KERNELS), np.get_include()],
-        depends=[str(KERNELS / "simd.h")],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        depends=[str(header) for header in KERNELS.glob("*/*.h")],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+            ("FASTPG_CHECKED", str(int(CHECKED))),
+        ],
         extra_compile_args=[*FLAGS, "-pthread", *BUILDS.get(build, [])],
         extra_link_args=[*SANITIZE, "-pthread"],
     )
@@ -51,5 +58,6 @@ class ParallelBuild(build_ext):
         self.parallel = self.parallel or os.cpu_count()
 
 
-tuned = [kernel(name, build) for name in ("exact", "sampling") for build in BUILDS]
-setup(ext_modules=[*tuned, kernel("tables")], cmdclass={"build_ext": ParallelBuild})
+tuned = [kernel(name, source, build) for name, source in TUNED.items() for build in BUILDS]
+plain = [kernel(source.replace("/", "."), source) for source in PLAIN]
+setup(ext_modules=[*tuned, *plain], cmdclass={"build_ext": ParallelBuild})

@@ -4,41 +4,51 @@ from importlib import import_module
 from types import ModuleType
 
 from fastpg import estimators, examples, optimizers
-from fastpg.checks.audit.verdict import audit
-from fastpg.checks.verify.verification import verify
+from fastpg.checks.audit.verdict import Audit, audit
+from fastpg.checks.verify.verification import Check, Verification, verify
 from fastpg.errors import AccuracyWarning, ModelError
-from fastpg.exact.control import optimal
+from fastpg.exact.control import Optimum, optimal
 from fastpg.exact.evaluation import Evaluation
 from fastpg.exact.fisher import fisher
 from fastpg.exact.hessian import hessian
-from fastpg.exact.natural import natural_gradient
+from fastpg.exact.natural import CompatibleCritic, natural_gradient
 from fastpg.exact.problem import Problem
 from fastpg.io.gymnasium import from_gymnasium
 from fastpg.io.load import load
-from fastpg.learning.optimize import optimize
+from fastpg.learning.optimize import Optimization, optimize
 from fastpg.model.criteria import AverageReward, Discounted, FiniteHorizon
 from fastpg.model.mdp import MDP
 from fastpg.model.policies import LinearSoftmax, TabularSoftmax
-from fastpg.moments.moments import moments
+from fastpg.moments.moments import Moments, moments
 from fastpg.sampling.critic import compatible_critic
 from fastpg.sampling.estimators import optimal_baseline
 from fastpg.sampling.monte_carlo import estimate, sample
-from fastpg.sampling.trajectories import Trajectories
+from fastpg.sampling.standard_errors import Estimate
+from fastpg.sampling.trajectories import Batch, Trajectories
 
 __version__ = "0.1.0"
 
 __all__ = [
     "MDP",
     "AccuracyWarning",
+    "Audit",
     "AverageReward",
+    "Batch",
+    "Check",
+    "CompatibleCritic",
     "Discounted",
+    "Estimate",
     "Evaluation",
     "FiniteHorizon",
     "LinearSoftmax",
     "ModelError",
+    "Moments",
+    "Optimization",
+    "Optimum",
     "Problem",
     "TabularSoftmax",
     "Trajectories",
+    "Verification",
     "audit",
     "compatible_critic",
     "estimate",

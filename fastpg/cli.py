@@ -22,6 +22,8 @@ METHODS = ["gradient", "natural", "reinforce", "actor-critic"]
 
 
 class Parser(argparse.ArgumentParser):
+    """Reports an error in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"fastpg: error: {message}\n")
 

@@ -36,6 +36,8 @@ def _like(theta: Any, array: Any) -> Any:
 
 
 class _Objective(torch.autograd.Function):  # type: ignore[misc]
+    """J, which keeps its gradient for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, theta: Any, problem: Problem) -> Any:
         if not ctx.needs_input_grad[0]:
@@ -70,6 +72,8 @@ class _Gradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _HessianProduct(torch.autograd.Function):  # type: ignore[misc]
+    """The gradient's own backward pass."""
+
     @staticmethod
     def forward(_ctx: Any, theta: Any, direction: Any, problem: Problem) -> Any:
         thetas, directions = (

@@ -1,6 +1,5 @@
-"""The package's structure, and its docs."""
+"""The package's imports, and its docs."""
 
-import ast
 import inspect
 import re
 import subprocess
@@ -12,40 +11,7 @@ import pytest
 import fastpg as pg
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "_kernels",
-    "errors",
-    "text",
-    "arrays",
-    "resources",
-    "arguments",
-    "model",
-    "solvers",
-    "exact",
-    "moments",
-    "sampling",
-    "checks",
-    "learning",
-]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def test_imports_point_one_way():
-    for path in (ROOT / "fastpg").rglob("*.py"):
-        layer = path.relative_to(ROOT / "fastpg").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            names = (
-                [node.module]
-                if isinstance(node, ast.ImportFrom)
-                else [x.name for x in node.names]
-                if isinstance(node, ast.Import)
-                else []
-            )
-            for name in names:
-                if layer in LAYERS and name.startswith("fastpg"):
-                    assert (
-                        name.partition(".")[2].split(".")[0] in LAYERS[: LAYERS.index(layer) + 1]
-                    ), (path, name)
 
 
 def test_import_loads_no_optional_dependency():

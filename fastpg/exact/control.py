@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastpg._kernels import tables
+from fastpg._kernels import flows
 from fastpg.arguments import as_instance
 from fastpg.arrays import FloatArray, IntArray
 from fastpg.errors import ModelError, UnderflowError, holding_warnings
@@ -74,7 +74,7 @@ def _backward_induction(
     stride = max(1, int(1e7 / len(outcomes.value)))  # Ctrl-C is heard between calls
     for last in range(horizon, 0, -stride):
         first = max(last - stride, 0)
-        tables.back_up(
+        flows.back_up(
             outcomes.start, outcomes.column, outcomes.value, model.reward, model.reward_low,
             criterion.gamma, v[first : last + 1], low[first : last + 1], actions[first:last],
         )  # fmt: skip

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastpg._kernels import tables
+from fastpg._kernels import flows
 from fastpg.arrays import FloatArray
 from fastpg.exact.evaluation import Evaluation, as_evaluation
 from fastpg.model.scores import centred, others
@@ -123,7 +123,7 @@ def _visits_change(timeline: Timeline, d: FloatArray, pi_change: FloatArray) -> 
 
     # Mass that rounding made or lost would count for the whole stay, so the flows must balance.
     def net_inflow(mass: FloatArray) -> FloatArray:
-        return tables.net_inflow(outcomes.start, outcomes.column, outcomes.value, mass)
+        return flows.net_inflow(outcomes.start, outcomes.column, outcomes.value, mass)
 
     moved = net_inflow(d[0, :, None] * pi_change)
     change = spread(gamma * moved[:1])

@@ -157,7 +157,7 @@ class Parser:
         if token not in codes:
             names = self.names[kind]
             if not WHOLE.fullmatch(token) or float(token) >= len(names):
-                known = f"{shown(names)}, or " * isinstance(names, tuple)
+                known = f"{shown(names)}, or " if isinstance(names, tuple) else ""
                 self.fail(f"{self.found()} is not one of the {kind}: {known}0 to {len(names) - 1}.")
             codes[token] = int(float(token))
         self.at += 1

@@ -43,6 +43,8 @@ def step_sizes(name: str, schedule: Any, first: int, last: int) -> FloatArray:
 
 @dataclass(frozen=True, eq=False)
 class Method:
+    """What the methods share: a step size."""
+
     step_size: Schedule
 
     def __post_init__(self) -> None:

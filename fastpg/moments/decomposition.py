@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastpg._kernels import sampling
+from fastpg._kernels import moments
 from fastpg.arrays import FloatArray
 from fastpg.model.scores import centred, others, score_matrix
 from fastpg.moments.rule import Rule
@@ -38,6 +38,8 @@ class Weights(NamedTuple):
 
 
 class Noise(NamedTuple):
+    """The part η of a TD error that the outcome decides."""
+
     by_outcome: FloatArray  # Pr(s′|s, a)·η, as (T, outcomes)
     variance: FloatArray  # of η, as (T, n, A)
 
@@ -87,7 +89,7 @@ class Decomposition:
 
     def _residuals(self, *noise: FloatArray) -> FloatArray:
         here, later = self._potential, self.timeline.later(self._potential)
-        return sampling.residuals(
+        return moments.residuals(
             self.setting.model, self.rule.gamma, here, later, self._gain, *noise
         )
 

@@ -6,7 +6,7 @@ coming back to that state.
 
 import numpy as np
 
-from fastpg._kernels import sampling, tables
+from fastpg._kernels import flows, moments
 from fastpg.arrays import FloatArray
 from fastpg.errors import TooLargeError
 from fastpg.model import scores
@@ -28,7 +28,7 @@ class TabularMoments(GeneralMoments):
         outcomes = self.model.outcomes
         value = outcomes.value if by_outcome is None else by_outcome
         back = np.ascontiguousarray(visits.T)
-        return tables.round_trips(outcomes.start, outcomes.column, value, back)
+        return flows.round_trips(outcomes.start, outcomes.column, value, back)
 
     def second_moment(self, weights: Weights, outer: bool = False) -> FloatArray:
         if outer:
@@ -44,8 +44,10 @@ class TabularMoments(GeneralMoments):
         total = self._score(own, 2)
         if weights.cross_discount:
             crossing = timeline.system.inverse(weights.cross_discount)
-            flows = timeline.flows(drift) + timeline.flows(timeline.chance, noise)
-            through_mean += weights.coupling * by_cross * self._back(crossing @ (flows @ visits))
+            flow_matrix = timeline.flows(drift) + timeline.flows(timeline.chance, noise)
+            through_mean += (
+                weights.coupling * by_cross * self._back(crossing @ (flow_matrix @ visits))
+            )
             total += 2 * self._score(by_cross * self._back(crossing)) * self._score(source)
         return self.model.expand(
             total + 2 * self._score(through_mean) * self._score(drift), 0
@@ -81,7 +83,7 @@ class TabularHorizonMoments(GeneralMoments):
         sources = [np.einsum("tsa,sab->tsb", x, psi) for x in (drift, weights.cross_source)]
         terms = np.array([*sources, weights.by_mean, weights.by_noise, weights.by_cross], order="C")
         discounts = decomposition.weight, weights.coupling, weights.cross_discount
-        met = sampling.cross_moments(
+        met = moments.cross_moments(
             model, share * outcomes.value, drift_flow, noise, terms, discounts, workers
         )
         total = np.sum((weights.own.sum(0)[:, :, None] * psi + 2 * met.swapaxes(1, 2)) * psi, 1)
@@ -92,11 +94,15 @@ class TabularHorizonMoments(GeneralMoments):
 
         Once the chain has forgotten its start, so that a no longer matters, the rest are left out.
         """
-        flows = self.timeline.transitions
-        workers = self._workers(flows.size * self.model.n, "The optimal baseline")
-        rows = Sparse.of("P", flows) if is_sparse(flows) else np.ascontiguousarray(flows)
+        flow_matrix = self.timeline.transitions
+        workers = self._workers(flow_matrix.size * self.model.n, "The optimal baseline")
+        rows = (
+            Sparse.of("P", flow_matrix)
+            if is_sparse(flow_matrix)
+            else np.ascontiguousarray(flow_matrix)
+        )
         negligible = 1e-13 / (np.cumsum(weights[::-1])[::-1] + 1e-300)
-        return sampling.return_chances(self.model, rows, negligible, workers)
+        return moments.return_chances(self.model, rows, negligible, workers)
 
     def baseline_cross_term(self, visits: FloatArray, later: float, earlier: float) -> FloatArray:
         timeline, pi, centred_td = (

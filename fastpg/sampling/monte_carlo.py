@@ -29,6 +29,11 @@ from fastpg.sampling.recorded import recorded_sums
 from fastpg.sampling.standard_errors import Estimate, errors_after_rare_events
 from fastpg.sampling.trajectories import Origin, Trajectories
 
+BLOCKS, FEWER_BLOCKS = 128, 48  # which leave a standard error a noise of 6% and of 10%
+LARGE_THETA_COST = 1e4  # multiply-adds to finish a block, from which the fewer are used
+THREAD_STEPS = 1e5  # below this, a thread takes longer to start than it saves
+WAVE_ENTRIES = 2**23  # of the blocks' sums that are held at once: 64 MB
+
 
 def seeds_for(rng: np.random.Generator, count: int) -> Any:
     """The states of `count` generators, each of four streams."""
@@ -37,12 +42,12 @@ def seeds_for(rng: np.random.Generator, count: int) -> Any:
 
 def _blocks(setting: OnModel, plan: EpisodePlan) -> IntArray:
     """Each block's first episode, and the end. A large theta makes each block cost more."""
-    count = min(plan.episodes, 128 if setting.table.cost < 1e4 else 48)
+    count = min(plan.episodes, BLOCKS if setting.table.cost < LARGE_THETA_COST else FEWER_BLOCKS)
     return np.arange(count + 1) * plan.episodes // count
 
 
 def _threads(plan: EpisodePlan) -> int:
-    return cpu_count() if plan.steps > 1e5 else 1
+    return cpu_count() if plan.steps > THREAD_STEPS else 1
 
 
 @contextmanager
@@ -194,7 +199,7 @@ def sample_means(
 
 def _wave_starts(setting: OnModel, blocks: int) -> range:
     """Blocks are reduced a wave at a time, so that a large theta is not held once for each."""
-    return range(0, blocks, max(4, 2**23 // setting.table.size))
+    return range(0, blocks, max(4, WAVE_ENTRIES // setting.table.size))
 
 
 def _sampled_blocks(

@@ -12,6 +12,9 @@ from fastpg.resources import memory_limit
 
 MOST_STEPS = 1e13  # hours, at the sampler's best rate
 LONGEST_MEAN = 3e7  # a whole episode is held in memory, and the longest is many times the mean
+# The size of a cohort, from timing the sampler. A ragged one thins out as its episodes end.
+FEWEST_IN_STEP, FEWEST_RAGGED, MOST_IN_STEP = 48, 128, 512
+COHORT_STEPS, MOST_COHORT_STEPS = 4096, 2**21  # within the first cache, and within the last
 NO_LIMIT = steps_until_negligible(1)
 
 
@@ -28,8 +31,9 @@ class EpisodePlan:
     @property
     def cohort(self) -> int:
         """Enough episodes in step to hide memory's latency, and few enough to stay in cache."""
-        wanted = min(max(4096 / self.length, 128 if self.ragged else 48), 512)
-        return int(max(1, min(wanted, 2**21 / self.length, self.episodes)))
+        fewest = FEWEST_RAGGED if self.ragged else FEWEST_IN_STEP
+        wanted = min(max(COHORT_STEPS / self.length, fewest), MOST_IN_STEP)
+        return int(max(1, min(wanted, MOST_COHORT_STEPS / self.length, self.episodes)))
 
     @property
     def most(self) -> int:

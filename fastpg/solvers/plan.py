@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from fastpg._kernels import tables
+from fastpg._kernels import symbolic
 from fastpg.arrays import IntArray
 from fastpg.errors import TooLargeError
 from fastpg.model.sparse import Sparse
@@ -66,7 +66,7 @@ def plan_elimination(pattern: Sparse, neighbours: Sparse) -> Plan:
     rank[order] = np.arange(n)
     ranked = neighbours.taken(order)
     most_fill = min(memory_limit() / 8, 2e9)
-    tree = tables.group_into_fronts(ranked.start, rank[ranked.column], most_fill)
+    tree = symbolic.group_into_fronts(ranked.start, rank[ranked.column], most_fill)
     if tree is None:
         raise TooLargeError(f"{what} would need over {8e-9 * most_fill:.1f} GB of memory. {remedy}")
 
@@ -74,7 +74,7 @@ def plan_elimination(pattern: Sparse, neighbours: Sparse) -> Plan:
     lasts = np.flatnonzero(last_of == np.arange(n))
     group = np.searchsorted(lasts, last_of)
     above = np.where(parent[lasts] < 0, -1, group[parent[lasts]]).astype(np.int32)
-    number = tables.postorder(above)
+    number = symbolic.postorder(above)
     front_of = number[group][rank]
     count = np.bincount(front_of)
     pivots, borders = (count + 3) & ~3, np.empty(len(lasts), np.int64)
@@ -96,7 +96,7 @@ def plan_elimination(pattern: Sparse, neighbours: Sparse) -> Plan:
     entry_start = np.concatenate([[0], np.cumsum(np.bincount(owner, minlength=len(lasts)))])
     row, column = row[source], pattern.column[source]
     children = np.bincount(number[above[above >= 0]], minlength=len(lasts))
-    in_parent, stack_size = tables.fill_fronts(
+    in_parent, stack_size = symbolic.fill_fronts(
         neighbours.start, neighbours.column, front_of, pivots, children,
         node_start, node, entry_start, row, column,
     )  # fmt: skip

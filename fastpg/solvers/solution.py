@@ -135,7 +135,7 @@ class _Evaluate:
         found = decimals.until_settled(compiled, self.theta, compute, budget, 10 * features)
         if found is None:
             return None
-        objective, gradient, by_logit, *details = [*found, *np.zeros((7 - count, 1))]
+        objective, gradient, by_logit, *details = found + (np.zeros(1),) * (7 - count)
         report, size = np.zeros(Field.FIELDS), np.abs(gradient).max()
         report[Field.OBJECTIVE], report[Field.OBJECTIVE_ERROR] = objective, EPS * abs(objective)
         report[Field.GRADIENT_SIZE], report[Field.GRADIENT_ERROR] = size, 2 * EPS * size + 1e-300

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import exact, tables
+from fastpg._kernels import exact, flows
 from fastpg.arrays import BoolArray, FloatArray, IntArray, sums_by
 from fastpg.errors import StalledError, UnderflowError
 from fastpg.model.policies import entropy_rewards
@@ -229,13 +229,13 @@ class PolicySystem:
         key, outcomes = (discount, Discount(discount).lost), self.model.outcomes
         if key not in self._inverses:  # so the system that is not shaken comes first
             require_memory(64 * self.model.n**2, f"The exact variance on {self.model.n:,} states")
-            flows = tables.collapse(
+            flow_matrix = flows.collapse(
                 outcomes.start,
                 outcomes.column,
                 outcomes.value,
                 discount * self.action_probabilities,
             )
-            self._inverses[key] = _inverse(flows[:, :-1], flows[:, -1] + key[1])
+            self._inverses[key] = _inverse(flow_matrix[:, :-1], flow_matrix[:, -1] + key[1])
         return self.rounded(self._inverses[key])
 
     # Under average reward, one anchor in each recurrent class absorbs, which makes I − P_π regular.
@@ -312,17 +312,17 @@ def add_precisely(number: FloatArray, x: FloatArray | float) -> None:
     number[:, 1] = low - (number[:, 0] - high)
 
 
-def _inverse(flows: FloatArray, leak: FloatArray) -> FloatArray:
+def _inverse(flow_matrix: FloatArray, leak: FloatArray) -> FloatArray:
     """Invert diag(leak + Σ flows) − flows by halves, adding and multiplying only."""
     n = len(leak)
     if n <= 64:
-        return exact.invert(np.ascontiguousarray(flows), np.ascontiguousarray(leak))
+        return exact.invert(np.ascontiguousarray(flow_matrix), np.ascontiguousarray(leak))
     h = n // 2
-    first = _inverse(flows[:h, :h], leak[:h] + flows[:h, h:].sum(1))
-    onward, back = first @ flows[:h, h:], flows[h:, :h] @ first
+    first = _inverse(flow_matrix[:h, :h], leak[:h] + flow_matrix[:h, h:].sum(1))
+    onward, back = first @ flow_matrix[:h, h:], flow_matrix[h:, :h] @ first
     inverse = np.empty((n, n))
     inverse[h:, h:] = second = _inverse(
-        flows[h:, h:] + flows[h:, :h] @ onward, leak[h:] + back @ leak[:h]
+        flow_matrix[h:, h:] + flow_matrix[h:, :h] @ onward, leak[h:] + back @ leak[:h]
     )
     inverse[h:, :h] = second @ back
     inverse[:h, h:] = onward @ second

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastpg._kernels import sampling, tables
+from fastpg._kernels import flows, moments
 from fastpg.arrays import FloatArray, sums_by
 from fastpg.model.scores import centred
 from fastpg.model.sparse import Sparse
@@ -63,7 +63,7 @@ class Timeline:
         value = outcomes.value if by_outcome is None else by_outcome
         if n <= 128 or self.system.compiled.dense:
             weight = np.ascontiguousarray(weight)
-            return tables.collapse(outcomes.start, outcomes.column, value, weight)[:, :n]
+            return flows.collapse(outcomes.start, outcomes.column, value, weight)[:, :n]
         value = value * np.repeat(weight.ravel(), outcomes.lengths) * (outcomes.column < n)
         return Sparse(outcomes.start[:: self.model.actions], outcomes.column % n, value, n).csr
 
@@ -77,9 +77,9 @@ class Timeline:
             return self.system.solve(source[0], discount)[None]
         x = np.array(np.broadcast_to(source, (self.horizon, self.model.n)))
         if discount:
-            flows = discount * self.transitions
+            flow_matrix = discount * self.transitions
             for t in range(self.horizon - 2, -1, -1):
-                x[t] += flows @ x[t + 1]
+                x[t] += flow_matrix @ x[t + 1]
         return self.system.rounded(x)
 
     def forward(self, first: Any, discount: float, inflow: FloatArray | None = None) -> FloatArray:
@@ -91,9 +91,9 @@ class Timeline:
             return self.system.solve(source, discount, True)[None]
         if inflow is not None:
             x[1:] = inflow[:-1]
-        flows = discount * self.transitions.T
+        flow_matrix = discount * self.transitions.T
         for t in range(1, self.horizon):
-            x[t] += flows @ x[t - 1]
+            x[t] += flow_matrix @ x[t - 1]
         return self.system.rounded(x)
 
     @cached_property
@@ -123,10 +123,10 @@ class Timeline:
             total = reward + np.einsum("sa,sa->s", pi, self.model.reward)
             gain = self.system.limit(total[0]) if self.compiled.class_count else 0 * total[0]
         v = self.values(total)
-        q = sampling.residuals(self.model, gamma, v, self.later(v), gain)
+        q = moments.residuals(self.model, gamma, v, self.later(v), gain)
         for _ in range(self.system.corrections):
             correction = self.values(np.einsum("tsa,sa->ts", q, pi) + reward)
-            q += sampling.residuals(self.model, gamma, correction, self.later(correction), None)
+            q += moments.residuals(self.model, gamma, correction, self.later(correction), None)
             v = v + correction
         return v, q
 

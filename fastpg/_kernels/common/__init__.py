@@ -1,0 +1,1 @@
+"""What the kernels share: SIMD, double-double, rows, the softmax, memory and threads."""

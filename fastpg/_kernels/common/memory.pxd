@@ -1,0 +1,29 @@
+# Ownership. Kernels see plain pointers; a Memory keeps what they point to alive.
+
+from libc.string cimport memset
+from posix.stdlib cimport posix_memalign
+
+from fastpg._kernels.common.simd cimport index
+
+cdef extern from *:
+    enum: CHECKED "FASTPG_CHECKED"  # 1 in the build with AddressSanitizer, which shares no memory
+
+
+cdef class Memory:
+    cdef list arrays
+    cdef double* free
+    cdef index room
+
+    cdef void* hold(self, object array, int kind=*) except? NULL
+    cdef double* take(self, index doubles) except NULL
+
+
+cdef void* data(object array, int kind=*) except? NULL
+
+
+cdef inline void* zeroed(size_t size) noexcept nogil:
+    """Zeroed memory on a cache line, or NULL."""
+    cdef void* block = NULL
+    if posix_memalign(&block, 64, max(size, <size_t>8)):
+        return NULL
+    return memset(block, 0, size)

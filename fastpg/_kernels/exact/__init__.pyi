@@ -1,0 +1,101 @@
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastpg._kernels.inputs import (
+    Compiled,
+    Floats,
+    FrontPlan,
+    Ints,
+)
+
+LANES: int
+DENSE_BY_BLAS: int
+
+class Wanted(IntEnum):
+    OBJECTIVE_ONLY = 0
+    GRADIENT = 1
+    DETAILS = 2
+    ADVANTAGE = 3
+
+class Status(IntEnum):
+    ACCEPTED = 0
+    IMPROVABLE = 1
+    INACCURATE = 2
+    NOT_FINITE = 3
+    BAD_THETA = 4
+    NO_MEMORY = 5
+
+class Field(IntEnum):
+    OBJECTIVE = 0
+    OBJECTIVE_ERROR = 1
+    OBJECTIVE_SIZE = 2
+    GRADIENT_SIZE = 3
+    GRADIENT_ERROR = 4
+    TERM_SIZE = 5
+    TERM_ERROR = 6
+    ADVANTAGE_SIZE = 7
+    ADVANTAGE_ERROR = 8
+    UNIT_TERM = 9
+    OCCUPANCY_NOISE = 10
+    VALUE_NOISE = 11
+    STATUS = 12
+    FIELDS = 13
+
+class Workspace:
+    def load(self, theta: Floats) -> None: ...
+    def load_probabilities(self, pi: Floats) -> None: ...
+    def probabilities(self) -> Floats: ...
+    def factor(self, discount: float, lost: float, anchored: NDArray[np.uint8]) -> None: ...
+    def solve(self, rows: Floats, transposed: bool, tolerance: float) -> Floats | None: ...
+    def shape_rewards(
+        self, potential: Floats, gain: Floats, rewarded: bool
+    ) -> tuple[Floats, ...]: ...
+    def residual(self, b: Floats, x: Floats, transposed: bool) -> tuple[Floats, Floats]: ...
+    def conclude(
+        self,
+        q: Floats,
+        q_error: Floats,
+        weight: Floats,
+        weight_error: Floats,
+        objective: Floats,
+        wanted: Wanted,
+    ) -> tuple[Floats, Floats, Floats]: ...
+    def careful(self, wanted: Wanted) -> tuple[Floats, ...]: ...
+    def sweep(self, table: Floats) -> None: ...
+
+class Engine:
+    def __init__(
+        self,
+        compiled: Compiled,
+        plan: FrontPlan | None,
+        budget: int,
+        rounding: float,
+        objective_tolerance: float,
+    ) -> None: ...
+    def new_workspace(self, wide: bool = False) -> Workspace: ...
+    def ahead(self, x: Floats) -> Floats: ...
+    def evaluate_small(self, theta: object, with_gradient: bool) -> tuple[float, Floats] | None: ...
+    def run(
+        self,
+        thetas: Floats,
+        wanted: Wanted,
+        in_lanes: bool,
+        chunk: int,
+        workers: int,
+        threads: int,
+    ) -> tuple[Any, ...]: ...
+    def ascend(
+        self,
+        thetas: Floats,
+        step_sizes: Floats,
+        record_at: Ints,
+        tolerance: float,
+        natural: bool,
+        in_lanes: bool,
+        workers: int,
+    ) -> tuple[Floats, Ints, Floats]: ...
+
+def invert(flows: Floats, leak: Floats) -> Floats: ...

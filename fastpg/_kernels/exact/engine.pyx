@@ -1,0 +1,257 @@
+"""Exact evaluation: the Engine, and the kernels that it is made of."""
+
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.string cimport memcpy
+
+from fastpg._kernels.common.memory cimport Memory, data
+from fastpg._kernels.common.rows cimport Rows, multiply, rows_of
+from fastpg._kernels.common.simd cimport WIDTH, index, padded
+from fastpg._kernels.common.softmax cimport policy_of
+from fastpg._kernels.common.threads cimport (
+    Interrupt, MOST_THREADS, Task, raise_if_stopped, run_tasks, start_listening,
+)
+
+import numpy as np
+
+cnp.import_array()
+
+include "elimination.pxi"
+include "fronts.pxi"
+include "krylov.pxi"
+include "model.pxi"
+include "report.pxi"
+include "work.pxi"
+include "theorem.pxi"
+include "stationary.pxi"
+include "horizon.pxi"
+include "precise.pxi"
+include "careful.pxi"
+include "batch.pxi"
+include "ascent.pxi"
+include "workspace.pxi"
+
+LANES = WIDTH
+DENSE_BY_BLAS = BLAS_SIZE
+
+
+cdef class Engine:
+    """One model, policy and criterion with one choice of solver. Threads may share it."""
+
+    cdef Model m
+    cdef Memory memory
+    cdef list narrow, wide  # idle workspaces
+    cdef tuple theta_shape
+    cdef bint holds_gil, runs_inline
+
+    def __init__(self, compiled, plan, index budget, double rounding, double objective_tolerance):
+        cdef Model* m = &self.m
+        cdef Memory memory = Memory()
+        model = compiled.model
+        self.memory, self.narrow, self.wide = memory, [], []
+        self.theta_shape = compiled.table.shape
+        m.n, m.actions, m.ends, m.noisy = model.n, model.actions, model.ends, model.noisy
+        m.length, m.width = padded(m.n + 1), padded(m.n + m.ends)
+        m.horizon, m.class_count, m.gamma = compiled.horizon, compiled.class_count, compiled.gamma
+        m.entropy, m.offset, m.reward_size = compiled.entropy, compiled.offset, compiled.reward_size
+        m.rounding, m.depth, m.careful_first = rounding, compiled.depth, compiled.careful_first
+        m.bare_table = compiled.bare_table
+        m.even = compiled.even
+        m.offset_reward_size = compiled.offset_reward_size
+        m.small, m.objective_tolerance = compiled.small, objective_tolerance
+        m.policy = policy_of(memory, compiled.table)
+        m.observation_matrix = rows_of(memory, model.observation_matrix)
+        m.outcomes = rows_of(memory, model.outcomes)
+        m.moves = m.outcomes
+        if compiled.dense:
+            m.moves = dense_rows(memory, &m.outcomes, m.n * m.actions, m.width)
+            m.slots = m.pattern = m.moves
+            if not m.horizon and m.n * m.actions * m.width <= 2**15:  # both fit in the cache
+                m.contrasts = contrast_rows(memory, &m.moves, m.n, m.actions)
+        elif compiled.horizon or plan is not None or budget:
+            m.pattern, m.slots = rows_of(memory, compiled.pattern), rows_of(memory, compiled.slots)
+        m.start = <double*>memory.hold(model.start)
+        m.offset_rewards = <double*>memory.hold(compiled.offset_rewards)
+        m.reward = <double*>memory.hold(model.reward)
+        m.reward_low = <double*>memory.hold(model.reward_low)
+        m.equivalent_action = <int32_t*>memory.hold(compiled.equivalent_action, cnp.NPY_INT32)
+        m.recurrent = <uint8_t*>memory.hold(compiled.recurrent, cnp.NPY_BOOL)
+        if plan is not None:
+            m.fronts = fronts_of(memory, plan)
+        m.budget = budget
+        if budget:
+            if m.gamma < 1:
+                m.spread_start = model.start.mean() > 2 * (1 - m.gamma) * model.start.max()
+            shadow = np.zeros(m.length)
+            shadow[: m.n] = np.random.default_rng(0).standard_normal(m.n)
+            m.shadow = <double*>memory.hold(shadow)
+        self.runs_inline = compiled.careful_first and compiled.cost < 1e6
+        self.holds_gil = compiled.cost < 2e4  # releasing it would cost more than it frees
+
+    cpdef Workspace new_workspace(self, bint wide=False):
+        cdef Workspace space = Workspace.__new__(Workspace)
+        space.open(&self.m, self.memory, WIDTH if wide else 1)
+        return space
+
+    cdef Workspace borrow(self, bint wide=False):
+        cdef list idle = self.wide if wide else self.narrow
+        return idle.pop() if idle else self.new_workspace(wide)
+
+    def ahead(self, const double[:] x not None):
+        """E[x(s′) | s, a], where x is 0 once the episode has ended."""
+        cdef const Model* m = &self.m
+        cdef index s
+        whole, means = np.zeros(m.length), np.empty((m.n, m.actions))
+        cdef double* y = <double*>data(whole)
+        cdef double* out = <double*>data(means)
+        with nogil:
+            for s in range(m.n):
+                y[s] = x[s]
+            multiply(&m.moves, m.moves.value, 0, m.n * m.actions, y, out)
+        return means
+
+    def evaluate_small(self, theta, bint with_gradient):
+        """One small (objective, gradient), or None when anything needs the general way."""
+        cdef Wanted wanted = GRADIENT if with_gradient else OBJECTIVE_ONLY
+        cdef index i, size = self.m.policy.size
+        if not (
+            self.runs_inline
+            and cnp.PyArray_CheckExact(theta)
+            and cnp.PyArray_TYPE(theta) == cnp.NPY_DOUBLE
+            and cnp.PyArray_ISCARRAY_RO(theta)
+            and cnp.PyArray_NDIM(theta) == len(self.theta_shape)
+        ):
+            return None
+        for i in range(len(self.theta_shape)):
+            if cnp.PyArray_DIM(theta, i) != <index>self.theta_shape[i]:
+                return None
+        gradient = cnp.PyArray_EMPTY(
+            cnp.PyArray_NDIM(theta), cnp.PyArray_DIMS(theta), cnp.NPY_DOUBLE, 0
+        )
+        cdef Workspace space = self.borrow()
+        cdef Work* w = &space.w
+        cdef Interrupt interrupt
+        start_listening(&interrupt)
+        memcpy(w.policy.theta, cnp.PyArray_DATA(theta), 8 * size)
+        w.theorem.advantage, w.threads = NULL, 1
+        if self.holds_gil:
+            evaluate_group(&self.m, w, w.policy.theta, 1, wanted, w, &interrupt)
+        else:
+            with nogil:
+                evaluate_group(&self.m, w, w.policy.theta, 1, wanted, w, &interrupt)
+        raise_if_stopped(&interrupt)
+        memcpy(cnp.PyArray_DATA(gradient), w.theorem.gradient, 8 * size)
+        result = None
+        if w.report[<int>STATUS] < <int>INACCURATE:
+            result = w.report[<int>OBJECTIVE], gradient
+        self.narrow.append(space)
+        return result
+
+    cdef int work(
+        self, Task task, BatchJob* batch, bint in_lanes, index workers, index threads, bint details
+    ) except -1:
+        """Run a job, whose struct begins with `batch`, on borrowed workspaces."""
+        cdef (Work*)[MOST_THREADS] narrow, wide
+        cdef index i, tasks = (batch.runs + batch.chunk - 1) // batch.chunk
+        cdef Workspace space
+        cdef Interrupt interrupt
+        workers = min(workers, tasks, MOST_THREADS)
+        narrows = [self.borrow() for _ in range(workers)]
+        wides = [self.borrow(True) for _ in range(workers * in_lanes)]
+        for space in narrows + wides:
+            space.w.theorem.advantage = space.advantage if details else NULL
+            space.w.threads = threads
+        for i in range(workers):
+            narrow[i] = &(<Workspace>narrows[i]).w
+            wide[i] = &(<Workspace>wides[i]).w if in_lanes else NULL
+        batch.m, batch.narrow, batch.wide = &self.m, narrow, wide
+        start_listening(&interrupt)
+        with nogil:
+            run_tasks(task, batch, tasks, workers, &interrupt)
+        raise_if_stopped(&interrupt)
+        self.narrow += narrows
+        self.wide += wides
+        return 0
+
+    def run(self, thetas, Wanted wanted, bint in_lanes, index chunk, index workers, index threads):
+        """Evaluate each row of `thetas`, `chunk` to a task, with `threads` inside each policy.
+
+        Returns the reports and, as far as wanted, gradients, π, occupancies, values, advantages.
+        An accepted GRADIENT's report may hold only its objective and its status.
+        """
+        cdef EvaluateJob job
+        cdef index runs = len(thetas), n = self.m.n, A = self.m.actions
+        cdef bint details = wanted >= DETAILS
+        results = (
+            np.empty((runs, <int>FIELDS), order="F"),
+            np.empty((runs, self.m.policy.size)) if wanted != OBJECTIVE_ONLY else None,
+            np.empty((runs, self.m.policy.observations, A)) if details else None,
+            np.empty((runs, n)) if details else None,
+            np.empty((runs, n)) if details else None,
+            np.empty((runs, n, A)) if details else None,
+        )
+        job.batch.runs, job.batch.chunk, job.wanted = runs, chunk, wanted
+        job.theta, job.report = <double*>data(thetas), <double*>data(results[0].T)
+        job.gradient, job.pi = <double*>data(results[1]), <double*>data(results[2])
+        job.occupancy, job.v = <double*>data(results[3]), <double*>data(results[4])
+        job.advantage = <double*>data(results[5])
+        self.work(batch_task, &job.batch, in_lanes, workers, threads, details)
+        return results
+
+    def ascend(
+        self, thetas, step_sizes, record_at, double tolerance, bint natural, bint in_lanes,
+        index workers,
+    ):
+        """Update `thetas` in place. Returns the objectives, steps taken and worst reports."""
+        cdef AscentJob job
+        cdef index runs = len(thetas)
+        objectives = np.full((runs, len(record_at)), np.nan)
+        taken, reports = np.zeros(runs, np.int64), np.zeros((runs, <int>FIELDS))
+        job.batch.runs, job.batch.chunk = runs, WIDTH if in_lanes else 1
+        job.theta, job.step_sizes = <double*>data(thetas), <double*>data(step_sizes)
+        job.record_at = <int64_t*>data(record_at, cnp.NPY_INT64)
+        job.objectives, job.report = <double*>data(objectives), <double*>data(reports)
+        job.taken = <int64_t*>data(taken, cnp.NPY_INT64)
+        job.steps, job.records = len(step_sizes), len(record_at)
+        job.tolerance, job.natural = tolerance, natural
+        self.work(ascent_task, &job.batch, in_lanes, workers, 1, natural)
+        return objectives, taken, reports
+
+
+cdef Rows dense_rows(Memory memory, const Rows* sparse, index count, index width) except *:
+    cdef double* value = memory.take(count * width)
+    cdef index i, k
+    for i in range(count):
+        for k in range(sparse.start[i], sparse.start[i + 1]):
+            value[i * width + sparse.column[k]] += sparse.value[k]
+    return Rows(width, NULL, NULL, value)
+
+
+cdef Rows contrast_rows(Memory memory, const Rows* dense, index n, index A) except *:
+    cdef index s, a, j, width = dense.width
+    cdef double* value = memory.take(n * (A - 1) * width)
+    cdef const double* first
+    for s in range(n):
+        first = dense.value + s * A * width
+        for a in range(1, A):
+            for j in range(width):
+                value[(s * (A - 1) + a - 1) * width + j] = first[a * width + j] - first[j]
+    return Rows(width, NULL, NULL, value)
+
+
+def invert(const double[:, ::1] flows not None, const double[::1] leak not None):
+    """The inverse of diag(leak + Σ flows) − flows, for a small matrix."""
+    cdef index i, n = len(leak), size = padded(n), stride = front_stride(&leak[0], size)
+    cdef double[:, ::1] front = np.zeros((size, stride)), inverse = np.eye(size)
+    cdef Interrupt interrupt
+    for i in range(size):
+        front[i, size] = leak[i] if i < n else 1
+        if i < n:
+            memcpy(&front[i, 0], &flows[i, 0], 8 * n)
+    start_listening(&interrupt)
+    eliminate(&front[0, 0], size, size, &interrupt)
+    raise_if_stopped(&interrupt)
+    for i in range(n):
+        carry_down(&front[0, 0], size, size, &inverse[i, 0])
+        carry_up(&front[0, 0], size, size, &inverse[i, 0])
+    return np.asarray(inverse)[:n, :n]

@@ -1,0 +1,60 @@
+# What an evaluation reads.
+#
+# States are 0..n−1, and column n is the end of the episode. Vectors have `length` entries and
+# are zero from n on.
+#
+# Needs fronts.pxi.
+
+from libc.stdint cimport int32_t, uint8_t
+
+from fastpg._kernels.common.rows cimport Rows, summed
+from fastpg._kernels.common.simd cimport EPS, constant, index, real, smaller
+from fastpg._kernels.common.softmax cimport Policy
+
+cdef struct Model:
+    index n, actions, length, width
+    index horizon  # 0 without one
+    index class_count  # recurrent classes under average reward, else 0
+    double gamma, entropy
+    double offset  # taken out of `offset_rewards`, which it leaves smaller everywhere
+    double reward_size, offset_reward_size  # the largest of each
+    double rounding, depth  # a solve's relative error is EPS·(rounding + depth / 2) at most
+    double objective_tolerance  # for the bound on the error of J
+    bint ends, noisy
+    bint small  # few enough states for the last rung of the ladder
+    bint even  # the states have values of much the same size
+    bint spread_start  # the start's `evenness` alone sets the tolerance of an iteration
+    bint bare_table  # a table of logits, one row for each state, with no mask and no entropy
+    bint careful_first  # small enough to go from the fast path straight to the careful one
+    Policy policy
+    Rows observation_matrix  # Pr(o | s)
+    Rows outcomes  # Pr(s′ | s, a), sparse
+    Rows moves  # the same, dense where that is faster
+    Rows contrasts  # of a small dense model: each later action's row less the first action's
+    Rows pattern  # of the flows W = γ·P_π
+    Rows slots  # `moves`, with each column replaced by its place in the row of `pattern`
+    const double* start
+    const double* reward  # (n, A), with its rounding error in reward_low
+    const double* reward_low
+    const double* offset_rewards
+    const int32_t* equivalent_action  # the first action with the same outcomes
+    const uint8_t* recurrent  # NULL when no state is transient under average reward
+    Fronts fronts
+    index budget  # products for the iterative solver; 0 to eliminate
+    const double* shadow
+
+
+cdef inline bint is_one_front(const Model* m) noexcept nogil:
+    return not (m.horizon or m.budget or m.fronts.count)
+
+
+cdef inline real visit_error(const Model* m, real rounding, const real* d) noexcept nogil:
+    """The relative error of an occupancy, which grows with the steps needed to reach a state."""
+    cdef real steps = constant(d, 0 if m.class_count and m.depth > 1000 else m.depth)
+    cdef index s
+    if not m.class_count:
+        steps = summed(d, m.length)
+    elif m.depth > 1000:  # only the states whose share does not underflow can be on the way
+        for s in range(m.n):
+            steps += smaller(d[s] * 1e290, constant(d, 1))
+    return rounding + smaller(steps, constant(d, m.depth)) * (EPS / 2)
