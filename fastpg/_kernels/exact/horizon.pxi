@@ -45,6 +45,7 @@ cdef real sweep_forward(
     cdef index s, t
     memset(w.chain.anchored, 0, m.n)
     factor(m, w, <real*>w.chain.leak, m.gamma, 1 - m.gamma, interrupt)
+    w.horizon.settled_at = m.horizon
     fill_padded(d, m.length)
     for s in range(m.n):
         d[s] = constant(d, m.start[s])
@@ -61,6 +62,7 @@ cdef real sweep_forward(
         if real is double:
             if not rate and t % 4 == 0 and m.horizon * noise <= TOLERANCE / 10:
                 rate = settled_rate(d - m.length, d, m.length, noise)
+                w.horizon.settled_at, w.horizon.rate = t if rate else m.horizon, rate
         if stopped(interrupt, row_start(&m.pattern, m.n) + 20):
             break
     # On average, a scaled visit lies at most this many steps past the last product.
@@ -136,17 +138,40 @@ cdef void step_back_part(void* job, index part, index _worker, Interrupt* _watch
 
 
 cdef inline void step_back(
-    const Model* m, Work* w, index t, real* earlier, Interrupt* interrupt
+    const Model* m, Work* w, index t, real* earlier, bint is_steady, Interrupt* interrupt
 ) noexcept nogil:
-    """earlier = W·u_{t+1}, with this step's part of `pairs`."""
+    """earlier = r + W·u_{t+1}, unless it is steady; and this step's part of `pairs`."""
     cdef StepBackJob job = StepBackJob(m, w, t)
     cdef const real* u = <real*>w.horizon.ring + t % 4 * m.length
+    cdef const real* d = <real*>w.horizon.visits + t * m.length
+    cdef double* tail = w.horizon.tail
+    cdef index s
     if m.pattern.width >= SHARED_STEP and w.threads > 1:
         run_tasks(step_back_part, &job, (m.n - 1) // ROWS_IN_TASK + 1, w.threads, interrupt)
     elif m.pattern.width:
         step_back_dense(m, w, t, earlier, 0, m.n)
-    else:
-        step_back_sparse(m, w, <real*>w.horizon.visits + t * m.length, u, earlier)
+    elif t < w.horizon.settled_at:
+        step_back_sparse(m, w, d, u, earlier)
+    elif real is double:  # settled steps have visits of one shape, and share an update of `pairs`
+        for s in range(m.n + 1):
+            tail[s] = u[s] + (w.horizon.rate * tail[s] if t + 1 < m.horizon else 0)
+        if t == w.horizon.settled_at:
+            step_back_sparse(m, w, d, tail, earlier)
+        if is_steady:
+            return
+        multiply(&m.pattern, w.chain.flow, 0, m.n, u, earlier)
+    add_vector(<real*>w.chain.reward, earlier, m.length)
+
+
+cdef inline bint has_settled(
+    const Model* m, Work* w, const double* u, const double* later, double rounding
+) noexcept nogil:
+    """Whether a step changed no u by more than its rounding. The next would then repeat it."""
+    cdef index s
+    for s in range(m.n):
+        if not fabs(u[s] - later[s]) <= (w.chain.reward_size[s] + fabs(u[s])) * rounding / 4:
+            return False
+    return True
 
 
 cdef void sweep_back(const Model* m, Work* w, real rounding, Interrupt* interrupt) noexcept nogil:
@@ -157,11 +182,11 @@ cdef void sweep_back(const Model* m, Work* w, real rounding, Interrupt* interrup
     cdef real* error = e + length
     cdef real* earlier = <real*>w.horizon.earlier
     cdef real* worst = <real*>w.values.v_error
-    cdef real* reward = <real*>w.chain.reward
     cdef real* size = <real*>w.chain.reward_size
     cdef real* d
     cdef real* u
-    cdef real level = constant(ring, 0), level_error = level, shift
+    cdef bint is_steady = False, may_settle = m.even and not (m.ends or m.pattern.width)
+    cdef real level = constant(ring, 0), level_error = level, shift, step_error
     fill_padded(ring, 4 * length)
     fill_padded(e, 2 * length)
     fill_padded(worst, length)
@@ -170,23 +195,26 @@ cdef void sweep_back(const Model* m, Work* w, real rounding, Interrupt* interrup
         d = <real*>w.horizon.visits + t * length
         for s in range(n + 1):
             worst[s] = larger(e[s], worst[s])
-        step_back(m, w, t, earlier, interrupt)
+        is_steady &= t > w.horizon.settled_at
+        step_back(m, w, t, earlier, is_steady, interrupt)
         if m.even:  # the largest error will do for all states, and is cheaper
             shift = largest(e, length) * m.gamma
             for s in range(n):
                 error[s] = shift
         else:
             multiply(&m.pattern, <real*>w.chain.flow, 0, n, e, error)
-        add_vector(reward, earlier, length)
         shift = constant(d, 0)
         if not w.horizon.history:  # centring helps the differences, but would drown a small value
             shift = dot(d, earlier, length) * reciprocal(summed(d, length) + TINY)
         level = level * m.gamma + shift + m.offset
         level_error = level_error * m.gamma + magnitude(level) * (2 * EPS)
-        u = ring + (t + 3) % 4 * length
+        u, step_error = ring + (t + 3) % 4 * length, rounding * (1.5 if is_steady else 1.0)
         for s in range(n):
             u[s] = earlier[s] - shift
-            e[s] = error[s] + (size[s] + magnitude(u[s])) * rounding
+            e[s] = error[s] + (size[s] + magnitude(u[s])) * step_error
+        if real is double:
+            if may_settle and not is_steady:
+                is_steady = has_settled(m, w, u, ring + t % 4 * length, rounding)
         if m.ends:
             u[n], e[n] = -level, level_error + magnitude(level) * rounding
         if w.horizon.history:

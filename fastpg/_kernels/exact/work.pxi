@@ -59,6 +59,9 @@ cdef struct HorizonWork:
     double *errors  # (2, length): the error of u_t, and what of it reaches the step before
     double *earlier  # u_{t−1}, before it is centred
     double *pairs  # Σ_t d_t(s)·u_{t+1}(s′), on the model's pattern
+    index settled_at  # the step from which d_t only shrinks by `rate`; or the horizon
+    double rate
+    double *tail  # scalar: Σ_k rate^k·u_{t+1+k}, over those steps
     double *history  # (T, n): where to write each step's values, or NULL
 
 cdef struct PreciseWork:  # scalar: for the steps in double-double
@@ -153,6 +156,7 @@ cdef int allocate_scalars(const Model* m, Work* w, Memory memory) except -1:
     if m.policy.features.value:
         w.precise.gradient = <Twofold*>memory.take(2 * padded(m.policy.size))
     if m.horizon:
+        w.horizon.tail = memory.take(m.length)
         w.precise.values = <Twofold*>memory.take(4 * m.length)
         w.precise.value_errors = memory.take(2 * m.length)
         w.precise.error_ahead = memory.take(m.actions)
