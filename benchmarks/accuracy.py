@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from harness import machine, print_header, print_row
 
+import fastpg as pg
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from accuracy_trial import Trial
+from accuracy_trial import Result, Trial
 from hard_problems import hard_case, large_case
 
 jax.config.update("jax_enable_x64", True)
@@ -48,11 +50,19 @@ def textbook(xp, case, theta):
     )
 
 
+def attempt(trial, quantity):
+    """A refusal is no silent error, and counts with the warnings."""
+    try:
+        return trial.run(quantity)
+    except pg.ModelError:
+        return Result(np.inf, warned=True)
+
+
 def errors(seed):
     """Each quantity's result, and the errors of NumPy's and JAX's gradient, or nan."""
     case = large_case(seed) if seed % 5 == 4 else hard_case(seed)
     trial, plain, autodiff = Trial(case), np.nan, np.nan
-    results = [trial.run(quantity) for quantity in Trial.QUANTITIES]
+    results = [attempt(trial, quantity) for quantity in Trial.QUANTITIES]
     if not trial.is_large:
         try:
             with np.errstate(all="ignore"):
@@ -68,14 +78,19 @@ def errors(seed):
     return results, trial.is_large, plain, autodiff
 
 
-def main(count=2500, first=100_000):
+def main(count=2500, first=200_000):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the workers already fill the cores
     with multiprocessing.get_context("spawn").Pool() as pool:
         rows = pool.map(errors, range(first, first + count), 5)
     results, is_large, *others = zip(*rows, strict=True)
     print(machine("jax", "mpmath"), end="\n\n")
     print_header(
-        "Quantity", "Problems", "Of those, large", "Warned", "Off in silence", "Worst silent error"
+        "Quantity",
+        "Problems",
+        "Of those, large",
+        "Warned or refused",
+        "Off in silence",
+        "Worst silent error",
     )
     for quantity, column in zip(Trial.QUANTITIES, zip(*results, strict=True), strict=True):
         found = [x for x in column if x]

@@ -291,7 +291,8 @@ class Oracle:
             and np.linalg.cond((fisher / fisher.max()).astype(float)) > 1e6
         ):
             return None
-        damping = np.eye(len(fisher)) * self.numbers.tiny**0.5
+        # This picks the shortest x. It is below every true weight, and above a transient's trace.
+        damping = np.eye(len(fisher)) * self.numbers.tiny ** (0.5 if self.case.average else 1.3)
         return self.numbers.solve(fisher + damping, self.pull_back(by_logit))
 
     def gae_terms(self, critic, lam):

@@ -134,7 +134,12 @@ class PolicyLadder:
         remedy: str = "",
     ) -> Arrays:
         """These arrays to ten digits, or with a warning that names them."""
-        best = climb(self.solvers, _Shaking(self, in_floats, in_decimals))
+        try:
+            best = climb(self.solvers, _Shaking(self, in_floats, in_decimals))
+        except UnderflowError:  # decimals have no such floor
+            if (answer := in_decimals(decimals.BUDGET)) is None:
+                raise
+            return answer
         if best.status == Status.INACCURATE:
             warn_of_accuracy(
                 f"{name} may have fewer than ten correct digits: its estimated relative error is "

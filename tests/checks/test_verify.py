@@ -7,6 +7,7 @@ from reference import CRITERIA, random_case
 
 import fastpg as pg
 from fastpg.checks.verify import multiprecision, verification
+from fastpg.checks.verify.differences import choose_directions
 
 
 @pytest.fixture(autouse=True)
@@ -116,3 +117,10 @@ def test_theorem_2_has_a_row_where_it_applies():
         case = replace(random_case(criterion, "linear"), entropy=0.1)
         row = statuses(pg.verify(case.problem(), case.theta, rng=0)).get("Theorem 2")
         assert row == (None if criterion == "classes" else "pass")
+
+
+def test_a_large_model_is_probed_along_its_gradient():
+    problem = pg.examples.bandit(np.linspace(0, 1, 1000))
+    gradient = problem.value_and_grad(np.zeros((1, 1000)))[1].ravel()
+    directions = choose_directions(problem, gradient, gradient, False, np.random.default_rng(0))
+    assert (directions @ gradient).max() == pytest.approx(np.abs(gradient).sum() / 2)

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 from reference import CRITERIA, POLICIES, assert_close, random_case
 
 import fastpg as pg
+from fastpg.exact.least_squares import least_squares
 
 
 def policy_of(case, theta):
@@ -162,3 +163,16 @@ def test_many_sparse_features_with_damping_and_rare_actions():
         theta = scale * np.random.default_rng(0).normal(size=(900, 3))
         found = pg.natural_gradient(problem.evaluate(theta.ravel()), damping)
         assert_close(found, pg.natural_gradient(tabular.evaluate(theta), damping).ravel())
+
+
+def test_heavy_rows_that_disagree_do_not_swamp_a_light_one():
+    rows = np.array([[0.3, 0.7], [0.3 * 3, 0.7 * 3], [1, -1]])
+    x = least_squares(rows, np.array([1, 1, 1e-10]), np.array([1, -2, 5])).x
+    assert rows @ x == pytest.approx([-0.5, -1.5, 5], rel=1e-12)
+
+
+@pytest.mark.parametrize("criterion", [pg.FiniteHorizon(1), pg.Discounted(0)])
+def test_the_natural_gradient_is_zero_in_a_state_that_comes_too_late(criterion):
+    problem = pg.Problem(pg.MDP(np.eye(2)[[[1, 1], [1, 1]]], [[1, 3], [0, 8]], 0), criterion)
+    found = pg.natural_gradient(problem.evaluate(np.zeros((2, 2))))
+    assert found == pytest.approx(np.array([[-1, 1], [0, 0]]))

@@ -198,3 +198,29 @@ def test_a_model_rebuilt_from_its_arrays_does_not_lose_its_flags():
     assert rebuilt(lake) == pytest.approx(uniform(lake).objective)
     with pytest.raises(pg.ModelError, match="from_outcomes, with `done`"):
         rebuilt(taxi)
+
+
+class Lock(gymnasium.Env):
+    """A wrong action starts it again, so a random walk never sees that its table's end is wrong."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(13), gymnasium.spaces.Discrete(4)
+
+    def __init__(self):
+        self.initial_state_distrib = np.eye(13)[0]
+        self.P = {
+            s: {a: [(1.0, (s + 1) * (a == s % 4) % 13, 0.0, False)] for a in range(4)}
+            for s in range(13)
+        }
+
+    def reset(self, *, seed=None, options=None):
+        self.s = 0
+        return self.s, {}
+
+    def step(self, action):
+        reward, self.s = 1.0 * (self.s == 12), self.P[self.s][action][0][1]
+        return self.s, reward, False, False, {}
+
+
+def test_a_disagreement_is_found_where_a_random_walk_would_not_go():
+    with pytest.raises(pg.ModelError, match="step"):
+        pg.from_gymnasium(Lock(), gamma=0.9)

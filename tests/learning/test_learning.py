@@ -240,3 +240,18 @@ def test_warnings_come_back_from_other_processes_once():
             with pytest.warns(pg.AccuracyWarning) as caught:
                 pg.optimize(problem, thetas, GradientAscent(0.1), steps=5, workers=workers)
             assert [x.filename for x in caught] == [__file__]
+
+
+@pytest.mark.parametrize("criterion", [pg.FiniteHorizon(1), pg.Discounted(0)])
+def test_natural_ascent_leaves_a_state_that_comes_too_late(criterion):
+    problem = pg.Problem(pg.MDP(np.eye(2)[[[1, 1], [1, 1]]], [[1, 3], [0, 8]], 0), criterion)
+    result = pg.optimize(problem, np.zeros((2, 2)), NaturalAscent(0.5), steps=2)
+    assert result.theta == pytest.approx(np.array([[-1, 1], [0, 0]]))
+
+
+def test_a_discounted_actor_critic_comes_back_to_a_start_that_nothing_leads_to():
+    problem = pg.Problem(
+        pg.MDP(np.eye(2)[[[1, 1], [1, 1]]], [[0, 1], [0, 0]], 0), pg.Discounted(0.5)
+    )
+    result = pg.optimize(problem, np.zeros((2, 2)), OnlineActorCritic(0.1, 0.1), steps=5000, rng=0)
+    assert problem.objective(result.theta) > 0.95

@@ -326,3 +326,18 @@ def test_a_probability_that_rounds_below_zero():
         pg.MDP.from_outcomes([0] * 3, [0] * 3, row, [0, 1, 2], [0] * 3, terminal=[1, 2]),
     ):
         assert mdp.transitions.toarray()[0].tolist() == [0.9, 0.1, 0]
+
+
+def test_a_row_may_be_rounded_to_four_places_but_not_to_three():
+    assert pg.MDP(np.full((3, 1, 3), 0.3333), np.zeros((3, 1))).transitions.sum() == pytest.approx(
+        3
+    )
+    with pytest.raises(pg.ModelError, match=r"sums to 0\.999,"):
+        pg.MDP(np.full((3, 1, 3), 0.333), np.zeros((3, 1)))
+
+
+def test_rows_that_leave_a_terminal_state_are_ignored():
+    rows = [(0, 0, 1, 1, 2), (1, 0, 0.5, 0, 7), (1, 0, 0.25, 1, 4)]
+    mdp = pg.MDP.from_outcomes(*zip(*rows, strict=True), start=0, terminal=[1])
+    assert mdp.rewards.tolist() == [[2], [0]]
+    assert pg.Problem(mdp, pg.Discounted(1)).objective([[0], [0]]) == 2

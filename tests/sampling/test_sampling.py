@@ -306,3 +306,17 @@ def test_episodes_of_another_policy_are_refused():
     assert_close(gradients[1:], gradients[:1] * 2, 1e-5)
     with pytest.raises(pg.ModelError, match="drawn under another policy"):
         RewardToGo().gradient(problem.policy, [0.31, -0.2], episodes, gamma=1)
+
+
+def test_an_endless_episode_is_cut_only_where_the_rest_is_negligible():
+    problem = pg.Problem(pg.MDP([[[1], [1]]], [[1, 1]]), pg.Discounted(0.9))
+    assert pg.sample(problem, [[0, 0]], episodes=2, rng=0).returns() == pytest.approx(10, rel=1e-11)
+
+
+def test_a_critic_fitted_to_short_runs_adds_the_value_where_they_stop():
+    # The first action leads to a rich state, which these runs of one step do not show.
+    mdp = pg.MDP(np.eye(3)[[[1, 2], [0, 0], [0, 0]]], [[0, 0], [6, 6], [0, 0]], 0)
+    problem, theta = pg.Problem(mdp, pg.AverageReward()), np.zeros((3, 2))
+    runs = pg.sample(problem, theta, steps=60, rng=0)
+    critic = pg.compatible_critic(problem.evaluate(theta), runs)
+    assert critic.advantage[0] == pytest.approx([3, -3])

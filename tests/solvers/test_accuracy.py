@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -12,6 +13,7 @@ from reference import CRITERIA, Case, assert_close, precise, random_case
 
 import fastpg as pg
 from fastpg.solvers import decimals
+from fastpg.solvers.core import core_of
 
 
 def assert_ten_digits(case):
@@ -202,3 +204,39 @@ def test_the_generator_covers_its_troubles():
         "feature units",
         "huge penalty",
     } <= tags
+
+
+def test_objectives_that_cancel_in_a_batch():
+    gaps = np.geomspace(1e-9, 1e-7, 16)
+    found, _ = pg.examples.bandit([1, -1]).value_and_grad(gaps[:, None, None] * [[1, 0]])
+    assert found == pytest.approx(np.tanh(gaps / 2), rel=1e-10, abs=0)
+
+
+def test_decimals_do_not_take_an_absorbed_number_for_zero():
+    def formula(*_):
+        return (np.array([(1 + Decimal("1e-200")) - 1]),)
+
+    compiled = core_of(pg.examples.bandit([1, -1])).compiled
+    assert decimals.until_settled(compiled, np.zeros(2), formula, decimals.BUDGET)[0] == 1e-200
+
+
+def test_decimal_values_under_average_reward_are_differential():
+    problem = pg.Problem(pg.MDP([[[0, 1]], [[1, 0]]], [[3], [1]]), pg.AverageReward())
+
+    def formula(system, _):
+        return (system.differential(system.values())[0],)
+
+    found = decimals.until_settled(core_of(problem).compiled, np.zeros(2), formula, decimals.BUDGET)
+    assert_close(found[0], np.array([0.5, -0.5]))
+
+
+def test_a_hessian_over_a_long_stay_is_corrected_without_the_last_rung(no_decimals):
+    result = Trial(hard_case(100)).run("hessian")
+    assert result.error <= 1e-10
+    assert not result.warned
+
+
+@pytest.mark.parametrize(("quantity", "seed"), [("hessian", 510), ("variance", 652)])
+def test_shaking_finds_errors_that_hide_behind_cancellation(quantity, seed, no_decimals):
+    result = Trial(hard_case(seed)).run(quantity)
+    assert result.warned or result.error <= 1e-10

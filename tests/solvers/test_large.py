@@ -284,3 +284,11 @@ def test_the_hessian_of_long_episodes_on_a_large_model(exit_, monkeypatch):
     g = [problem.value_and_grad(theta + h * 1e-3 * u)[1] for h in (-2, -1, 1, 2)]
     expected = (8 * (g[2] - g[1]) - (g[3] - g[0])) / 12e-3
     assert_close(pg.hessian(problem.evaluate(theta)) @ u.ravel(), expected.ravel(), 1e-9)
+
+
+def test_an_objective_whose_rewards_cancel_on_a_large_ring():
+    S = 400
+    ring = np.eye(S)[(np.arange(S)[:, None] + [1, 1]) % S]
+    problem = pg.Problem(pg.MDP(ring, np.tile([1, -1], (S, 1)), 0), pg.Discounted(0.5))
+    found = problem.objective(np.tile([1e-9, 0], (S, 1)))
+    assert found == pytest.approx(2 * np.tanh(0.5e-9), rel=1e-10, abs=0)

@@ -48,8 +48,8 @@ cdef inline Status rate_objective(const Model* m, const double* report, index st
     if error > 1e-12 * report[<int>OBJECTIVE_SIZE * step]:
         return INACCURATE
     # The rewards cancel, down to their rounding. The bound is then some 100 times the true error,
-    # and what lies within it is taken for zero. Only a small model can afford more digits.
-    return INACCURATE if m.small and 100 * TOLERANCE * size < error < size / 4 else IMPROVABLE
+    # and what lies within it is taken for zero.
+    return INACCURATE if 100 * TOLERANCE * size < error < size / 4 else IMPROVABLE
 
 
 cdef inline Status rate(double size, double error, double zero) noexcept nogil:
