@@ -307,12 +307,12 @@ def single_rows():
 
     calls, batch = (
         pg.audit(function, gamma=GAMMA).calls,
-        pg.sample(pg.examples.bandit(), [[0, 0, 0]], episodes=2).padded(),
+        pg.Trajectories([0, 1, 2, 3, 0], [0, 1, 2, 0, 1], [1, 2, 3, 4, 5], [4, 1]).padded(),
     )
     yield (
         "`audit`, against its calls alone",
         lambda _: pg.audit(function, gamma=GAMMA),
-        lambda _: [function(np.zeros((1, 3)), batch) for _ in range(calls)],
+        lambda _: [function(np.zeros((5, 3)), batch) for _ in range(calls)],
     )
 
     def python(*arguments):

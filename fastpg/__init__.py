@@ -4,7 +4,9 @@ from importlib import import_module
 from types import ModuleType
 
 from fastpg import estimators, examples, optimizers
-from fastpg.checks.audit.verdict import Audit, audit
+from fastpg.checks.audit.report import Audit
+from fastpg.checks.audit.target import Target
+from fastpg.checks.audit.verdict import audit
 from fastpg.checks.verify.verification import Check, Verification, verify
 from fastpg.errors import AccuracyWarning, ModelError
 from fastpg.exact.control import Optimum, optimal
@@ -13,7 +15,8 @@ from fastpg.exact.fisher import fisher
 from fastpg.exact.hessian import hessian
 from fastpg.exact.natural import CompatibleCritic, natural_gradient
 from fastpg.exact.problem import Problem
-from fastpg.io.gymnasium import from_gymnasium
+from fastpg.io.agent import audit_agent
+from fastpg.io.gymnasium import from_gymnasium, to_gymnasium
 from fastpg.io.load import load
 from fastpg.learning.optimize import Optimization, optimize
 from fastpg.model.criteria import AverageReward, Discounted, FiniteHorizon
@@ -47,9 +50,11 @@ __all__ = [
     "Optimum",
     "Problem",
     "TabularSoftmax",
+    "Target",
     "Trajectories",
     "Verification",
     "audit",
+    "audit_agent",
     "compatible_critic",
     "estimate",
     "estimators",
@@ -65,6 +70,7 @@ __all__ = [
     "optimize",
     "optimizers",
     "sample",
+    "to_gymnasium",
     "verify",
 ]
 

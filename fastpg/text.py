@@ -1,7 +1,16 @@
 """Reports that any console can print."""
 
 SPELLINGS = str.maketrans(
-    {"γ": "gamma", "λ": "lambda", "−": "-", "∇": "grad ", "≤": "<=", "≥": ">="}
+    {
+        "γ": "gamma",
+        "λ": "lambda",
+        "−": "-",
+        "∇": "grad ",
+        "‖": "||",
+        "π": "pi",
+        "≤": "<=",
+        "≥": ">=",
+    }
 )
 
 
@@ -12,3 +21,8 @@ class Text(str):
 
     def __str__(self) -> str:
         return self.translate(SPELLINGS)
+
+
+def table_of(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

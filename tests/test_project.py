@@ -57,9 +57,11 @@ def test_a_pages_links_lead_somewhere_and_its_examples_run(page, tmp_path, monke
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    if "import torch" in text:
-        pytest.importorskip("torch")
+    for extra in re.findall(r"(?:import|from) (torch|stable_baselines3)", text):
+        pytest.importorskip(extra)
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(block, str(page), "exec"), namespace)
+    for name in re.findall(r"^def (test_\w+)", text, re.MULTILINE):
+        namespace[name]()

@@ -139,6 +139,12 @@ CALLS = {
         {"problem": pg.examples.bandit([0, 1]), "theta": [[0, 0]], "gradient": None, "rng": 0},
     ),
     "audit": (pg.audit, {"function": lambda logits, _: logits, "gamma": 0.9, "batch_size": 1}),
+    "Target": (pg.Target, vars(pg.Target.ppo())),
+    "Target.__call__": (
+        pg.Target(0.9),
+        {"logits": [[0, 0]], "batch": pg.Trajectories([0], [1], [2], [1]).padded()},
+    ),
+    "to_gymnasium": (pg.to_gymnasium, {"problem": PROBLEM}),
     "fisher": (pg.fisher, {"evaluation": EXACT}),
     "hessian": (pg.hessian, {"evaluation": EXACT}),
     "natural_gradient": (pg.natural_gradient, {"evaluation": EXACT, "damping": 0}),

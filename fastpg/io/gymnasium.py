@@ -1,4 +1,4 @@
-"""Gymnasium environments that have a transition table."""
+"""From a Gymnasium environment that has a transition table, and back."""
 
 from collections.abc import Mapping
 from itertools import product
@@ -9,7 +9,7 @@ import numpy as np
 from fastpg.arguments import as_flag, as_floats, as_indices, as_number, shown
 from fastpg.arrays import FloatArray
 from fastpg.errors import ModelError, needs
-from fastpg.exact.problem import Problem
+from fastpg.exact.problem import Problem, as_problem
 from fastpg.io.stepping import Table, check_by_stepping, observed_state, spare_copy
 from fastpg.model.criteria import Discounted, FiniteHorizon
 from fastpg.model.mdp import MDP
@@ -54,6 +54,17 @@ def from_gymnasium(
         check_by_stepping(env, table, own_start, min(limits, default=0) if time_limit else None)
     criterion = FiniteHorizon(min(limits), gamma) if limits and time_limit else Discounted(gamma)
     return Problem(mdp, criterion)
+
+
+def to_gymnasium(problem: Problem) -> Any:
+    """The problem as a Gymnasium environment, with its horizon as a time limit.
+
+    Observations and actions are indices. `info` holds the "state" and an "action_mask"; an action
+    that is not available gives a warning, and a random one is taken. Rewards have no entropy term.
+    """
+    from fastpg.io.environment import ProblemEnv
+
+    return ProblemEnv(as_problem(problem))
 
 
 def _owner_of_table(layers: list[Any]) -> Any:

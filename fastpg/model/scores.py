@@ -27,7 +27,7 @@ def others(x: FloatArray) -> FloatArray:
 
 
 def weighted_scores(pi: FloatArray, weights: FloatArray, power: int = 1) -> FloatArray:
-    """Σ_a weights(o, a)·ψ(o, a)^power, with respect to the logits, for weights (..., O, A)."""
+    """Σ_a weights(o, a)·ψ(o, a)^power, with respect to the logits, for tables (..., O, A)."""
     return weights * others(pi) ** power + others(weights) * (-pi) ** power
 
 

@@ -18,10 +18,12 @@ INDICES = 2**31 - 1
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Episodes as arrays (episodes, time), zero where `mask` is False.
+    """Episodes as arrays (episodes, time). `mask` is False in the padding, whose rewards are 0.
 
-    `terminated` and `truncated` mark each episode's last step. `audit` adds the exact critic's
-    `values` and `next_values`. Fields can also be read by name, as `batch["rewards"]`.
+    `terminated` and `truncated` mark each episode's last step. `audit` adds the rest: `critic` (O,)
+    with its lookups `values` and `next_values`, the log-probabilities of the actions under the
+    policy that acted and under the policy of `ref_logits`, and each episode's group, from 0.
+    Fields can also be read by name, as `batch["rewards"]`.
     """
 
     observations: IntArray
@@ -33,6 +35,11 @@ class Batch:
     truncated: BoolArray
     values: FloatArray | None = None
     next_values: FloatArray | None = None
+    old_log_probs: FloatArray | None = None
+    ref_log_probs: FloatArray | None = None
+    groups: IntArray | None = None
+    critic: FloatArray | None = None
+    ref_logits: FloatArray | None = None
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

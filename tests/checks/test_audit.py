@@ -5,6 +5,7 @@ import pytest
 from scipy.special import softmax
 
 import fastpg as pg
+from fastpg.checks.audit.probes import setups_for
 
 
 def to_go(x, discount):
@@ -24,6 +25,7 @@ def estimator(name, gamma):
         )
         psi, w, G = psi * mask[..., None, None], gamma ** np.arange(T), to_go(batch.rewards, gamma)
         total, lengths = G[:, :1], mask.sum(1, keepdims=True)
+        ahead = batch.next_values * ~batch.terminated
         leaked = np.zeros((N, T))
         leaked[mask] = to_go(batch.rewards[mask], gamma)
         weights = {
@@ -32,7 +34,7 @@ def estimator(name, gamma):
             "single precision": lambda: (w * G).astype(np.float32),
             "leave one out": lambda: total - (total.sum() - total) / (N - 1),
             "gae": lambda: (
-                w * to_go(batch.rewards + gamma * batch.next_values - batch.values, 0.7 * gamma)
+                w * to_go((batch.rewards + gamma * ahead - batch.values) * mask, 0.7 * gamma)
             ),
             "batch mean": lambda: total - total.mean(),
             "sum": lambda: N * w * G,
@@ -46,7 +48,7 @@ def estimator(name, gamma):
             "valid steps": lambda: w * G * N / mask.sum(),
             "leak": lambda: w * leaked,
             "truncation": lambda: (
-                w * (batch.rewards + gamma * batch.next_values * ~batch.truncated - batch.values)
+                w * (batch.rewards + gamma * ahead * ~batch.truncated - batch.values)
             ),
             "zero": lambda: 0,
         }[name]()
@@ -110,14 +112,14 @@ def test_scales_at_other_batch_sizes(size):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "mean"),
-    [("to go", [0.25, 0.125]), ("no gamma", [0.25, 0.25]), ("centred", [0.125, 0.03125])],
-)
-def test_means_on_the_chain(name, mean):
-    found, gradient = pg.audit(estimator(name, 0.5), gamma=0.5).probes["two steps in a row"]
-    assert found[:2, 1] == pytest.approx(mean)
-    assert gradient[:2, 1] == pytest.approx([0.25, 0.125])
+def test_the_right_mean_on_each_probe_is_the_exact_gradient():
+    report = pg.audit(estimator("to go", 0.5), gamma=0.5)
+    for setup in setups_for(pg.Target(0.5), 2, truncates=False, holes=False, exact=True):
+        gradient = (
+            pg.Problem(setup.probe.model(), pg.Discounted(0.5)).evaluate(setup.logits).gradient
+        )
+        for mean in report.probes[setup.name]:
+            assert mean == pytest.approx(gradient, abs=1e-12)
 
 
 def test_assert_unbiased_carries_the_report():

@@ -23,6 +23,7 @@ from fastpg.sampling.plan import episode_limit, mean_length, plan_episodes
 from fastpg.sampling.standard_errors import Estimate
 from fastpg.solvers.core import core_of
 from fastpg.solvers.solution import Field
+from fastpg.text import table_of
 
 SAMPLED_STEPS = 2e7
 FALSE_ALARMS = 0.01  # of the Monte Carlo row, by Chebyshev's inequality
@@ -69,17 +70,12 @@ class Verification:
             [c.name, c.status, "" if c.error is None else f"{c.error:.1e}", c.detail]
             for c in self.checks
         ]
-        parts = f"J = {self.objective:.12g}", _table(numbers), _table(rows)
+        parts = f"J = {self.objective:.12g}", table_of(numbers), table_of(rows)
         return "\n\n".join([*parts, f"Verdict: {self.verdict}"])
 
     def __repr__(self) -> str:
         rows = ", ".join(f"{check.name}: {check.status}" for check in self.checks)
         return f"Verification({self.verdict}; {rows})"
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def verify(
