@@ -14,24 +14,29 @@ from fastpg.checks.audit.evidence import Evidence, Trial
 from fastpg.checks.audit.nearest import find_nearest
 from fastpg.checks.audit.report import Audit, describe_nearest
 from fastpg.checks.audit.target import Target
-from fastpg.checks.audit.verdict import against_target, as_target, audit
+from fastpg.checks.audit.verdict import Comparison, against_target, as_target, audit
 from fastpg.errors import ModelError
 from fastpg.exact.problem import Problem
 from fastpg.model.criteria import FiniteHorizon
 from fastpg.sampling.trajectories import Batch, Trajectories
 from fastpg.text import Text
 
-FIRST_CALLS, MOST_CALLS = 8, 128  # for each probe; it doubles while the evidence is open
+FIRST_CALLS, MOST_CALLS = 8, 512  # for each probe; it doubles while the evidence is open
 WANDER = probes.Probe(
-    "short episodes",
+    "episodes of one step",
     [(0, 0, 0.5, 0, 1), (0, 0, 0.5, 1, 2), (0, 1, 1, 2, -1), (0, 2, 0.5, 4, 3), (0, 2, 0.5, 3, 0.5),
      (1, 0, 1, 2, 0.5), (1, 1, 0.5, 4, -2), (1, 1, 0.5, 0, 2.5), (1, 2, 1, 3, -1),
      (2, 0, 1, 2, 1.5), (2, 1, 1, 4, 4), (2, 2, 1, 0, -3),
      (3, 0, 1, 1, 2), (3, 1, 1, 3, -0.5), (3, 2, 1, 4, 1)],
     [[0.5, 0.25, -0.25], [0, 0.5, 0.25], [0.75, 0, 0.25], [0, 0.25, -0.5]],
-    ((0, 0.75), (3, 0.25)), limit=2,
+    ((0, 0.75), (3, 0.25)), limit=1,
 )  # fmt: skip
-PROBES = WANDER, replace(WANDER, name="longer episodes", limit=4)
+ONLY_THE_MEAN = "Run by run it is no target, so only its mean was tested."
+AFTER_THE_END = (
+    "It learns from a step after termination. A vector environment spends that step on a reset: "
+    "mask it."
+)
+PROBES = WANDER, replace(WANDER, name="longer episodes", limit=3)
 
 
 def audit_agent(
@@ -62,9 +67,14 @@ def audit_agent(
                 if report := _identified(trials, target, subject):
                     return report
             evidence = Evidence(readings[1])
-            if count >= MOST_CALLS or not evidence.fits(evidence.estimates(target)):
-                return against_target(readings[1], target, subject)
+            verdict = Comparison(evidence, evidence.estimates(target)).verdict
+            if count >= MOST_CALLS or verdict == "biased":
+                break
             count *= 2
+        report = against_target(readings[1], target, subject)
+    if np.abs(evidence.results[:, probes.END]).max() > 1e-6:
+        return replace(report, nearest=None, diagnosis=Text(AFTER_THE_END))
+    return replace(report, diagnosis=Text(f"{ONLY_THE_MEAN}\n{report.diagnosis}"))
 
 
 def _identified(trials: list[Trial], target: Target, subject: Subject) -> Audit | None:

@@ -1,5 +1,6 @@
 """Whole agents: a plain one with faults in its collector, and a real library's."""
 
+import gymnasium
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -42,6 +43,34 @@ def test_a_collector_and_its_faults(envs):
     assert pg.audit_agent(collector(envs, "autoreset"), TARGET).verdict == "biased"
     summed = pg.audit_agent(collector(envs, "sum"), TARGET)
     assert (summed.verdict, summed.scale) == ("rescaled", pytest.approx(12 * envs))
+
+
+def vector_collector(masks_resets):
+    rng = np.random.default_rng(0)
+
+    def gradient(make_env, logits, critic):
+        envs, pi = gymnasium.vector.SyncVectorEnv([make_env] * 3), softmax(logits, 1)
+        rows, (seen, _), done = [], envs.reset(seed=1), np.zeros(3, bool)
+        for _ in range(16):
+            actions = (rng.random((3, 1)) > pi[seen].cumsum(1)).sum(1)
+            following, rewards, terminated, truncated, _ = envs.step(actions)
+            deltas = rewards + 0.9 * critic[following] * ~terminated - critic[seen]
+            rows.append((seen, actions, deltas, terminated | truncated, ~(done & masks_resets)))
+            seen, done = following, terminated | truncated
+        total, advantages = np.zeros(logits.shape), 0
+        for seen, actions, deltas, done, is_real in reversed(rows):
+            advantages = (deltas + 0.9 * 0.8 * advantages * ~done) * is_real
+            np.add.at(total, seen, advantages[:, None] * (np.eye(3)[actions] - pi[seen]))
+        return total / sum(row[-1].sum() for row in rows)
+
+    return gradient
+
+
+def test_a_vector_environment_spends_a_step_on_each_reset():
+    pg.audit_agent(vector_collector(masks_resets=True), TARGET).assert_unbiased()
+    report = pg.audit_agent(vector_collector(masks_resets=False), TARGET)
+    assert report.verdict == "biased"
+    assert "a step after termination" in report.diagnosis
 
 
 def test_an_agent_that_takes_no_step_is_told_so():

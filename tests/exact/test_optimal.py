@@ -169,3 +169,9 @@ def test_a_huge_potential_does_not_hide_the_best_action_over_a_horizon():
 def test_the_ties_of_a_large_symmetric_model_are_no_fault(criterion):
     v = pg.optimal(pg.examples.slippery_grid(100).mdp, criterion).v.reshape(100, 100)
     assert_close(v, v.T)
+
+
+def test_a_horizon_where_rounding_puts_the_worse_action_ahead():
+    # Near 1e17 floats are 16 apart, so 9 + (1e17 − 7) rounds up, and 0 + (1e17 + 7) rounds down.
+    moves, rewards = [[1, 2], [3, 3], [3, 3], [3, 3]], [[0, 9], [7, 7], [-7, -7], [1e17, 1e17]]
+    assert pg.optimal(pg.MDP(np.eye(4)[moves], rewards, 0), pg.FiniteHorizon(3)).actions[0, 0] == 0

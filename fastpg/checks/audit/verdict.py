@@ -118,7 +118,7 @@ class Comparison:
         self.worst = int(evidence.excess(right).max((1, 2)).argmax())
         # A noisy estimate fits any mean. An explanation must be sharper than what it explains.
         gap = float(np.abs(measured - self.expected).max())
-        self.slack = gap / 2 if self.verdict == "biased" else math.inf
+        self.slack = math.inf if self.verdict == "unbiased" else gap / 2
 
     def nearest(self, evidence: Evidence, start: Target, clips: Any = ()) -> Nearest | None:
         found = None if self.is_zero else find_nearest(evidence, start, clips)
