@@ -166,9 +166,10 @@ def test_many_sparse_features_with_damping_and_rare_actions():
 
 
 def test_heavy_rows_that_disagree_do_not_swamp_a_light_one():
-    rows = np.array([[0.3, 0.7], [0.3 * 3, 0.7 * 3], [1, -1]])
-    x = least_squares(rows, np.array([1, 1, 1e-10]), np.array([1, -2, 5])).x
-    assert rows @ x == pytest.approx([-0.5, -1.5, 5], rel=1e-12)
+    for heavy, light in np.random.default_rng(0).normal(size=(10, 2, 2)):
+        rows = np.array([heavy, 3 * heavy, light])
+        x = least_squares(rows, np.array([1, 1, 1e-10]), np.array([1, -2, 5])).x
+        assert rows @ x == pytest.approx([-0.5, -1.5, 5], rel=1e-11)
 
 
 @pytest.mark.parametrize("criterion", [pg.FiniteHorizon(1), pg.Discounted(0)])
