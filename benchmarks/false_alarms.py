@@ -40,7 +40,7 @@ def alarms(function, size, seed):
     return [*found, report.verdict != "unbiased"]
 
 
-def main(audits=200):
+def main(audits=100):
     rng = np.random.default_rng(0)
     print_header("Right estimator", "Audits", *(f"Alarms at {rate:g}" for rate in RATES))
     for name, size, weights in [

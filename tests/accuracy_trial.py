@@ -40,8 +40,8 @@ class Trial:
         # Long doubles keep a large model's visits, but not the differences of its huge values.
         self.visits_only = self.is_large and (case.average or 0.999 < case.gamma < 1)
         # A vanishing discount leaves a trace in the oracle, where the truth is 0.
-        trace = float(self.truth.numbers.tiny) * 1e40 if case.average else 0
-        self.relative = partial(relative_to, max(trace, 1e-280))
+        self.trace = float(self.truth.numbers.tiny) * 1e40 if case.average else 0
+        self.relative = partial(relative_to, max(self.trace, 1e-280))
         self.direction = self.rng.normal(size=case.theta.shape)
         self.units = 1.0
         if case.features is not None:
@@ -77,7 +77,10 @@ class Trial:
     def gradient(self):
         theta, exact = self.case.theta, self.evaluate()
         truth = self.truth.pull_back(self.truth.by_logit(self.truth.gradient_terms)).astype(float)
-        if not self.is_large and np.abs(exact.gradient - truth).max() > exact.gradient_error:
+        if (
+            not self.is_large
+            and np.abs(exact.gradient - truth).max() > exact.gradient_error + self.trace
+        ):
             return np.inf
         in_lanes = self.problem.value_and_grad(np.stack([0 * theta, theta]))[1][1]
         return max(map(self.gradient_error_of, (exact.gradient, in_lanes)))

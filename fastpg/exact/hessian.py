@@ -85,19 +85,20 @@ def _by_solves(change: FloatArray, timeline: Timeline) -> Rounded:
         d_change += system.limit(moved, True)
         visits_change = system.solve(moved * transient, 1, True)[None] * transient
         gain_change = system.limit(reward[0]) + system.solve(timeline.mean(score * prospect)[0], 1)
-        parts.append((visits, visits_change, prospect, system.ahead(gain_change)[None, state]))
-    parts.append((d, d_change, advantage, q_change))
+        prospect_change = system.ahead(gain_change)[None, state]
+        parts.append((visits, visits_change, prospect, prospect_change, 0.0))
+    parts.append((d, d_change, advantage, q_change, compiled.entropy))
 
     total, terms, scale = np.zeros(pi.shape), 0.0, 0.0
     moves = timeline.chance * others(pi)  # π·(1 − π), by which any of these enters
-    for weight, weight_change, gain, gain_change in parts:
+    for weight, weight_change, gain, gain_change, entropy in parts:
         weight, weight_change = weight[:, state, None], weight_change[:, state, None]
         through_visits, own_change = (
             weight_change * gain,
             weight * centred(pi, gain_change + score * gain),
         )
         total += timeline.chance * (through_visits + own_change).sum(0)
-        local = weight * abs(score) * (abs(gain) + compiled.entropy)
+        local = weight * abs(score) * (abs(gain) + entropy)
         terms = max(terms, np.max(timeline.chance * (abs(through_visits) + local).sum(0)))
         size, reach = compiled.reward_size + abs(gain).max(), abs(score).max()
         scale += size * np.max(moves * (weight * reach + abs(weight_change)).sum(0))

@@ -24,7 +24,7 @@ def assert_ten_digits(case):
             assert not result.warned, (quantity, case.tags)
 
 
-@pytest.mark.parametrize("seed", [*range(60), 118, 147, 297, 420, 485, 502, 717, 932, 1391])
+@pytest.mark.parametrize("seed", [*range(60), 118, 147, 297, 420, 485, 502, 717, 932, 1391, 202486])
 def test_hard_problems(seed):
     assert_ten_digits(hard_case(seed))
 

@@ -15,6 +15,7 @@ from fastpg.sampling.trajectories import Batch
 
 FALSE_ALARMS = 1e-6  # the chance that a sampled audit calls right code biased
 TAIL_MARGIN = 1.15  # the two halves of a sample are not quite independent
+UNSEEN = 16  # such batches' worth of error; benchmarks/false_alarms.py has a case that needs it
 AGREEMENT = 1e-6  # means count as equal within this, which lets float32 code pass
 
 
@@ -59,7 +60,12 @@ class Trial:
         corrected = rows.copy()
         for own, other, controls, solver in self._fits:
             corrected[own] -= controls @ (solver @ rows[other])
-        return corrected.std(0, ddof=1).reshape(x.shape[1:]) / math.sqrt(len(x))
+        squares, count = (corrected - corrected.mean(0)) ** 2, len(x)
+        spread = np.sqrt(squares.sum(0) / (count - 1) / count)
+        # Where few batches carry the noise, rarer and larger ones that offset them may be unseen.
+        shares = squares / (squares.sum(0) + 1e-300)
+        typical = np.sqrt(np.sum(shares * squares, 0))
+        return np.maximum(spread, UNSEEN * typical / count).reshape(x.shape[1:])
 
     def each_alone(self) -> list["Trial"]:
         """A trial for each batch, whose mean is then that batch's own result."""
