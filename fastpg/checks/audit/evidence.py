@@ -1,6 +1,5 @@
 """A function's results on the probes, and the test of whether another estimate has their mean."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
